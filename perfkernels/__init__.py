@@ -1,0 +1,1 @@
+"""Fast Triton kernels for transformers."""
