@@ -1,0 +1,184 @@
+"""Measures one commit in one environment, and saves each series as it ends."""
+
+import copy
+import dataclasses
+import json
+import math
+import os
+import re
+import tempfile
+from collections import Counter
+from typing import Any
+
+from asv import runner, util
+from asv.console import log
+
+from perftrack.asv_plugin.environment import PerftrackEnvironment
+from perftrack.asv_plugin.results import SafeResults, series_names
+from perftrack.asv_plugin.session import Session
+from perftrack.asv_plugin.startup import WRONG_PACKAGE_STATUS
+from perftrack.asv_plugin.suite import SeriesId, selected_series
+from perftrack.errors import WrongPackageError
+from perftrack.store.records import Series, Status
+from perftrack.store.sidefile import series_from
+from perftrack.worker.client import Worker, WorkerError
+
+_stock_run_series = runner._run_benchmark_single_param
+_PEER_TIMEOUT = 900  # torch.compile, on a cold cache
+
+
+class WarmSpawner(runner.Spawner):
+    """Runs one series after another in the same process."""
+
+    def __init__(self, env: PerftrackEnvironment, benchmark_dir: str) -> None:
+        super().__init__(env, benchmark_dir)
+        self._worker = env.worker()
+
+    def run(
+        self, name: str, params_str: str, profile_path: str, result_file_name: str, timeout: float, cwd: str
+    ) -> tuple[str, int]:
+        arguments = [self.benchmark_dir, name, params_str, profile_path, result_file_name]
+        try:
+            self._worker.call("perftrack.asv_plugin.series:run", timeout, arguments=arguments, cwd=cwd)
+        except WorkerError as error:
+            output = self._worker.output.rstrip()
+            if not output.endswith(str(error)):
+                output += f"\n{error}"
+            return output, util.TIMEOUT_RETCODE if error.timed_out else 1
+        return self._worker.output, 0
+
+    def close(self) -> None:
+        self._worker.close()
+
+
+class CommitRun:
+    def __init__(
+        self, session: Session, benchmarks: Any, env: Any, results: SafeResults, options: dict[str, Any]
+    ) -> None:
+        self._session, self._env, self._results, self._options = session, env, results, options
+        self.benchmarks = self._still_to_do(benchmarks)
+        self._benchmark_dir = os.path.abspath(benchmarks.benchmark_dir)
+        self._rounds_done: Counter[str] = Counter()
+        ours = isinstance(env, PerftrackEnvironment)
+        self._peer_worker = env.worker() if ours else Worker(None, env.env_vars)
+        # Wall time gets a process of its own, which the profiler has never touched.
+        self._warm = {}
+        if ours and options.get("launch_method") in (None, "auto"):
+            self._warm = {wall: WarmSpawner(env, self._benchmark_dir) for wall in (False, True)}
+
+    def close(self) -> None:
+        for process in (self._peer_worker, *self._warm.values()):
+            process.close()
+
+    def run_series(
+        self,
+        benchmark: dict[str, Any],
+        spawner: Any,
+        index: int,
+        extra_params: dict[str, Any],
+        **options: Any,
+    ) -> Any:
+        series = SeriesId(benchmark, index)
+        if series.on_device:
+            spawner = self._warm.get(benchmark["wall"], spawner)
+        saving = self._results.path is not None and not self._options.get("quick")
+        with tempfile.NamedTemporaryFile("r") as details_file:
+            if saving:
+                extra_params = {**extra_params, "perftrack_details": details_file.name}
+            result = _stock_run_series(benchmark, spawner, index, extra_params=extra_params, **options)
+            details = details_file.read()
+        if result.errcode == WRONG_PACKAGE_STATUS:
+            raise WrongPackageError(result.stderr)
+        if saving:
+            record = self._describe(series, result, details)
+            self._results.note(series.name, record, self._session.run)
+            self._save(series, result, record)
+        return result
+
+    def _describe(self, series: SeriesId, result: Any, details: str) -> Series:
+        status, message = _outcome(result)
+        fields = {"run": self._session.run_id, "status": status, "message": message}
+        if status == "ok" and series.on_device:
+            fields |= json.loads(details or "{}") | self._peers_of(series)
+        return series_from(fields)
+
+    def _save(self, series: SeriesId, result: Any, record: Series) -> None:
+        append = bool(self._options.get("append_samples") or self._rounds_done[series.name])
+        self._results.save_series(series.benchmark, series.index, result, append)
+        self._rounds_done[series.name] += 1
+        rounds = (self._options.get("extra_params") or {}).get("rounds", series.benchmark.get("rounds", 1))
+        interleaved = self._options.get("run_rounds")
+        complete = interleaved == [1] if interleaved else self._rounds_done[series.name] >= int(rounds)
+        if complete and record.status != "failed" and self._session.journal is not None:
+            assert self._results.path is not None
+            self._session.journal.add(self._results.path.name, series.name)
+
+    def _peers_of(self, series: SeriesId) -> dict[str, Any]:
+        session, key = self._session, (self._env.name, series.name)
+        if session.run.ceilings is None:
+            self._measure_ceilings()
+        if not series.has_peers:
+            return {}
+        if key not in session.peers:
+            # All series of a class and a shape at once: they share what torch.compile builds.
+            group = [other for other in selected_series(self.benchmarks) if other.case == series.case]
+            try:
+                found = self._peer_worker.call(
+                    "perftrack.asv_plugin.series:peers",
+                    _PEER_TIMEOUT,
+                    benchmark_dir=self._benchmark_dir,
+                    benchmark_ids=[other.runner_id for other in group],
+                )
+            except WorkerError as error:
+                log.warning(f"The peers of {series.name} could not be measured: {error}")
+                found = [{"unsupported_peers": {"all": str(error)}} for _ in group]
+            session.peers |= {(self._env.name, other.name): f for other, f in zip(group, found, strict=True)}
+        return session.peers[key]
+
+    def _measure_ceilings(self) -> None:
+        try:
+            ceilings = self._peer_worker.call("perftrack.measure.ceilings:measure_ceilings", _PEER_TIMEOUT)
+        except WorkerError as error:
+            log.warning(f"The ceilings of this device could not be measured: {error}")
+        else:
+            self._session.run = dataclasses.replace(self._session.run, ceilings=ceilings)
+
+    def _still_to_do(self, benchmarks: Any) -> Any:
+        """The selection, less the series that an interrupted run saved or that a --skip option covers."""
+        results, journal, options = self._results, self._session.journal, self._session.options
+        if results.path is None:
+            return benchmarks
+        stored = results.get_result_keys(benchmarks)
+
+        def done(name: str) -> bool:
+            record = results.stored.series.get(name)
+            if record is None or results.path is None:
+                return False
+            option = "skip_failed" if record.status == "failed" else "skip_successful"
+            resumed = journal is not None and (results.path.name, name) in journal.saved
+            return bool(resumed or options.get(option) or options.get("skip_existing_commits"))
+
+        selection = copy.copy(benchmarks.benchmark_selection)
+        finished = set()
+        for name in stored:
+            names = series_names(name, benchmarks[name]["params"])
+            left = [index for index in selection[name] or [0] if not done(names[index])]
+            if not left:
+                finished.add(name)
+                log.step()
+            elif selection[name] is not None:
+                selection[name] = left
+        remaining = benchmarks.filter_out(finished)
+        remaining.benchmark_selection.update({name: selection[name] for name in remaining})
+        return remaining
+
+
+def _outcome(result: Any) -> tuple[Status, str | None]:
+    (value,) = result.result
+    if value is None:
+        lines = result.stderr.strip().splitlines()
+        return "failed", lines[-1][:300] if lines else f"exit status {result.errcode}"
+    if isinstance(value, float) and math.isnan(value):
+        reason = re.search(r"asv: skipped: \w+\(['\"](.*)['\"]\)", result.stderr)
+        return "skipped", reason[1] if reason else None
+    return "ok", None

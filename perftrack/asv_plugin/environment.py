@@ -1,0 +1,140 @@
+"""An asv environment that borrows the running Python's packages, and so needs no network."""
+
+import copy
+import functools
+import itertools
+import json
+import os
+import shlex
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+from typing import Any
+
+from asv import environment, runner, util
+from asv.console import log
+from filelock import FileLock, Timeout
+
+from perftrack.asv_plugin.startup import CHECKOUT_FILE
+from perftrack.worker.client import Worker, WorkerError
+from perftrack.worker.isolation import Checkout, host_paths
+from perftrack.worker.lifetime import PARENT_VARIABLE
+
+TOOL_NAME = "perftrack"
+_HOST_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+@functools.cache
+def _claim_slot(env_dir: str) -> tuple[Path, FileLock]:
+    """A folder that is this process's until it ends. Two runs must not switch each other's checkout."""
+    Path(env_dir).mkdir(parents=True, exist_ok=True)
+    for number in itertools.count():
+        lock = FileLock(Path(env_dir, f"slot-{number}.lock"))
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            continue
+        return Path(env_dir, f"slot-{number}"), lock
+    raise AssertionError("unreachable")
+
+
+def project_packages(conf: Any) -> tuple[str, ...]:
+    default = [conf.project.replace("-", "_")]
+    return tuple(getattr(conf, "perftrack", {}).get("packages", default))
+
+
+class PerftrackEnvironment(environment.Environment):
+    """A bare virtual environment that sees the host's packages, with the checked-out commit ahead of them."""
+
+    tool_name = TOOL_NAME
+    matches_python_fallback = False
+
+    def __init__(
+        self, conf: Any, python: str, requirements: dict[str, str], env_vars: dict[Any, str]
+    ) -> None:
+        if not self.matches(python):
+            raise environment.EnvironmentUnavailable(
+                f"A perftrack environment uses the Python that runs asv ({_HOST_PYTHON}), not {python}."
+            )
+        if requirements:
+            raise environment.EnvironmentUnavailable(
+                "A perftrack environment installs nothing, but the matrix asks for "
+                f"{', '.join(requirements)}. Install what you need beside asv, and take it out of the matrix."
+            )
+        conf = copy.copy(conf)
+        conf.env_dir = str(_claim_slot(os.path.abspath(conf.env_dir))[0])
+        self._packages = project_packages(conf)
+        self._requirements = requirements
+        super().__init__(conf, python, requirements, env_vars)
+        # Unless the project has steps of its own, the checkout is imported as it is.
+        self._build_command = self._build_command or []
+        self._install_command = self._install_command or []
+        if not self._install_command:
+            self._uninstall_command = self._uninstall_command or []
+
+    @classmethod
+    def matches(cls, python: str) -> bool:
+        return python == _HOST_PYTHON
+
+    @property
+    def tree(self) -> Path:
+        """Where the commit is checked out."""
+        return Path(self._build_root)
+
+    @property
+    def checkout(self) -> Checkout:
+        project = self.tree / self._repo_subdir
+        roots = [self._site_packages] if self._install_command else [project / "src", project]
+        return Checkout(tuple(map(str, roots)), self._packages)
+
+    def worker(self) -> Worker:
+        return Worker(self.checkout, self.env_vars, self._global_env_vars)
+
+    def create(self) -> None:
+        if not self._is_setup:
+            super().create()
+            # Written anew by each command: the host's packages may have moved.
+            lines = [*host_paths(), "import perftrack.asv_plugin.startup as s; s.start()"]
+            (self._site_packages / "perftrack.pth").write_text("\n".join(lines) + "\n")
+
+    def check_presence(self) -> bool:
+        python = Path(self._path, "bin", "python")
+        return python.exists() and python.resolve() == Path(sys.executable).resolve()
+
+    def _setup(self) -> None:
+        venv.EnvBuilder(symlinks=True).create(self._path)
+        pip = Path(self._path, "bin", "pip")
+        pip.write_text(f'#!/bin/sh\nexec {shlex.quote(str(pip.with_name("python")))} -m pip "$@"\n')
+        pip.chmod(0o755)
+
+    def install_project(self, conf: Any, repo: Any, commit_hash: str) -> None:
+        marker = Path(self._path, CHECKOUT_FILE)
+        marker.unlink(missing_ok=True)
+        super().install_project(conf, repo, commit_hash)
+        marker.write_text(json.dumps([self.checkout.roots, self.checkout.packages]))
+
+    def checkout_project(self, repo: Any, commit_hash: str) -> None:
+        self._set_installed_commit_hash(None)  # a kill during the checkout leaves a mix of two commits
+        super().checkout_project(repo, commit_hash)
+
+    def run(self, args: list[str], **kwargs: Any) -> Any:
+        if args[:2] == [runner.BENCHMARK_RUN_SCRIPT, "discover"]:
+            return self._discover(*args[2:])
+        kwargs["env"] = {**kwargs.get("env", os.environ), PARENT_VARIABLE: str(os.getpid())}
+        return self.run_executable("python", args, **kwargs)
+
+    def _discover(self, benchmark_dir: str, result_file: str) -> str:
+        """In a worker, which has torch imported already."""
+        with self.worker() as worker:
+            try:
+                found = worker.call("perftrack.asv_plugin.series:discover", 600, benchmark_dir=benchmark_dir)
+            except WorkerError as error:
+                log.error(worker.output)
+                raise util.UserError(str(error)) from error
+        Path(result_file).write_text(json.dumps(found))
+        return worker.output
+
+    @property
+    def _site_packages(self) -> Path:
+        return Path(sysconfig.get_path("purelib", "venv", {"base": self._path}))

@@ -1,0 +1,157 @@
+"""Puts perftrack's parts in the place of asv's. asv has plugin points for none of these."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import math
+import shutil
+import tempfile
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from asv import runner, util
+from asv.commands import asv_profiling, compare, find, run
+from asv.console import log
+from asv.machine import Machine
+from asv.repo import NoSuchNameError, get_repo
+from asv.results import Results, get_existing_hashes
+
+from perftrack.asv_plugin import results as safe
+from perftrack.asv_plugin.commit_run import CommitRun
+from perftrack.asv_plugin.environment import TOOL_NAME
+from perftrack.asv_plugin.session import Session, identify
+from perftrack.errors import PerftrackError
+
+
+@functools.cache
+def install() -> None:
+    util.write_json = safe.write_json
+    Results.load = classmethod(safe.load_checked)
+    for command in (run.Run, find.Find, asv_profiling.Profile):
+        _wrap(command, _measuring)
+    _wrap(compare.Compare, _comparing)
+
+
+def _wrap(
+    command: Any, context: Callable[[Any, dict[str, Any]], contextlib.AbstractContextManager[None]]
+) -> None:
+    """Run `command.run` inside a context that gets its arguments by name, and may change them."""
+    stock = command.run
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        options = inspect.signature(stock).bind(*args, **kwargs).arguments
+        try:
+            if options["conf"].environment_type != TOOL_NAME:
+                return stock(**options)
+            with context(command, options):
+                return stock(**options)
+        except PerftrackError as error:
+            raise util.UserError(str(error)) from error
+
+    command.run = staticmethod(wrapper)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, **replacements: Any) -> Iterator[None]:
+    originals = {name: vars(owner)[name] for name in replacements}
+    try:
+        for name, value in replacements.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in originals.items():
+            setattr(owner, name, value)
+
+
+@contextlib.contextmanager
+def _measuring(command: Any, options: dict[str, Any]) -> Iterator[None]:
+    conf, quick = options["conf"], options.get("quick")
+    if quick:
+        _divert_results(conf)
+    session = Session(conf, options, resumable=command is run.Run and not (quick or options.get("dry_run")))
+    saved: list[Path | None] = []
+
+    def run_benchmarks(benchmarks: Any, env: Any, results: Any, **settings: Any) -> Any:
+        commit = CommitRun(session, benchmarks, env, results, settings)
+        with contextlib.closing(commit), _replaced(runner, _run_benchmark_single_param=commit.run_series):
+            runner.run_benchmarks(commit.benchmarks, env, results=results, **settings)
+        saved.append(results.path)
+        session.log_time_left()
+        return results
+
+    def finished_results(results_dir: str, machine: str, commit: str) -> Iterator[Any]:
+        return safe.finished_results(results_dir, machine, commit, bool(options.get("skip_existing_commits")))
+
+    def existing_hashes(results_dir: str) -> list[str]:
+        # NEW stops at the newest commit that has results, which an interrupted NEW has just made.
+        begun = {name[:8] for name, _ in session.journal.saved} if session.journal else set()
+        existing = get_existing_hashes(results_dir)
+        return [h for h in existing if h[:8] not in begun] if options.get("range_spec") == "NEW" else existing
+
+    with (
+        _replaced(Machine, load=staticmethod(lambda machine_name=None, **_: session.machine(machine_name))),
+        _replaced(
+            run,
+            Results=safe.SafeResults,
+            run_benchmarks=run_benchmarks,
+            iter_results_for_machine_and_hash=finished_results,
+            get_existing_hashes=existing_hashes,
+        ),
+        _replaced(find, Results=safe.SafeResults, run_benchmarks=_skips_as_gaps(run_benchmarks)),
+    ):
+        yield
+    session.finish()
+    if quick or None in saved:
+        log.info("Nothing was saved: " + ("this was a quick run." if quick else "this run keeps no results."))
+
+
+def _divert_results(conf: Any) -> None:
+    """Let a quick run write to a copy. `asv continuous` reads the copy back, through the same `conf`."""
+    scratch = tempfile.mkdtemp(prefix="perftrack-quick-")
+    weakref.finalize(conf, shutil.rmtree, scratch, ignore_errors=True)
+    if Path(conf.results_dir).is_dir():
+        shutil.copytree(conf.results_dir, scratch, dirs_exist_ok=True)
+    conf.results_dir = scratch
+
+
+def _skips_as_gaps(run_benchmarks: Callable[..., Any]) -> Callable[..., Any]:
+    """`asv find` steps over a failed commit, but takes a skipped one's NaN for a measurement."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        results = run_benchmarks(*args, **kwargs)
+
+        def values(*key: Any) -> list[float | None]:
+            return [None if v is None or math.isnan(v) else v for v in results.get_result_value(*key)]
+
+        return types.SimpleNamespace(
+            save=results.save, errcode=copy.copy(results.errcode), get_result_value=values
+        )
+
+    return wrapper
+
+
+@contextlib.contextmanager
+def _comparing(command: Any, options: dict[str, Any]) -> Iterator[None]:
+    """Without --machine: the one machine that measured both commits, or else this one."""
+    if options.get("machine") is None:
+        conf = options["conf"]
+        holders = [_machines_with(conf, options[key]) for key in ("hash_1", "hash_2")]
+        candidates = holders[0] & holders[1]
+        if len(candidates) > 1:
+            candidates &= {identify().machine}
+        if candidates:
+            (options["machine"],) = candidates
+            log.info(f"Comparing on {options['machine']}")
+    yield
+
+
+def _machines_with(conf: Any, revision: str) -> set[str]:
+    with contextlib.suppress(NoSuchNameError):
+        revision = get_repo(conf).get_hash_from_name(revision)
+    return {
+        path.parent.name for path in Path(conf.results_dir).glob("*/*.json") if path.name[:8] == revision[:8]
+    }

@@ -1,0 +1,77 @@
+"""What lasts for one asv command: the card's identity, its ceilings, the peers' values and the journal."""
+
+import datetime
+import functools
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from asv import util
+from asv.console import log
+from asv.machine import Machine
+
+from perftrack.store.journal import Journal
+from perftrack.store.records import Identity, Run
+from perftrack.worker.client import Worker
+
+_PLACE_IN_HISTORY = ("range_spec", "bench", "attribute", "env_spec", "machine", "steps", "date_period")
+
+
+def identify() -> Identity:
+    """Asked of torch: a machine with a card but a CPU build of torch, or a hidden card, is a CPU machine."""
+    with Worker() as worker:
+        identity: Identity = worker.call("perftrack.measure.device:identify")
+    return identity
+
+
+class Session:
+    def __init__(self, conf: Any, options: dict[str, Any], resumable: bool) -> None:
+        self.conf = conf
+        self.options = options
+        self.run_id = uuid.uuid4().hex[:8]
+        self.peers: dict[tuple[str, str], dict[str, Any]] = {}
+        """By environment and series. Peers do not change with the commit, so they are measured once."""
+        self._began = time.monotonic()
+        self._resumable = resumable
+
+    @functools.cached_property
+    def run(self) -> Run:
+        return Run(datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"), identify())
+
+    @functools.cached_property
+    def journal(self) -> Journal | None:
+        if not self._resumable:
+            return None
+        command = [self.run.identity.machine, *(self.options.get(key) for key in _PLACE_IN_HISTORY)]
+        journal = Journal(Path(self.conf.env_dir, "journal"), command)
+        if journal.saved:
+            log.info(f"Resuming: {len(journal.saved)} series were saved before this command was cut short")
+        return journal
+
+    def finish(self) -> None:
+        if self.journal is not None:
+            self.journal.finish()
+
+    def machine(self, name: str | None) -> Any:
+        """Every field becomes part of a graph's key, so the host's name and the driver stay out."""
+        identity = self.run.identity
+        machine = Machine()
+        vars(machine).update({"machine": name or identity.machine, identity.kind: identity.model})
+        try:
+            stored = util.load_json(str(Path(self.conf.results_dir, machine.machine, "machine.json")))
+            stored_gpu = stored.get("gpu")
+        except (OSError, util.UserError, AttributeError):
+            return machine
+        if stored_gpu != vars(machine).get("gpu"):
+            raise util.UserError(
+                f"The history of machine '{machine.machine}' was not measured on {identity.model}. "
+                "Leave out --machine, or choose a new name."
+            )
+        return machine
+
+    def log_time_left(self) -> None:
+        done, total = log._count, log._total
+        if 0 < done < total:
+            left = (time.monotonic() - self._began) * (total - done) / done
+            log.info(f"About {datetime.timedelta(seconds=round(left))} left")

@@ -1,0 +1,77 @@
+"""The device that measurements run on, and its identity."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import os
+import platform
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from perftrack.measure import nvml
+from perftrack.store.records import Identity
+
+
+@functools.cache
+def current_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def on_gpu() -> bool:
+    return current_device().type == "cuda"
+
+
+def synchronize() -> None:
+    if on_gpu():
+        torch.cuda.synchronize()
+
+
+@functools.cache
+def gpu_uuid() -> str | None:
+    """NVML's name for the current card. Its index differs under CUDA_VISIBLE_DEVICES."""
+    return f"GPU-{torch.cuda.get_device_properties().uuid}" if on_gpu() else None
+
+
+def identify() -> Identity:
+    uuid = gpu_uuid()
+    return Identity(
+        kind="gpu" if uuid else "cpu",
+        model=torch.cuda.get_device_name() if uuid else _cpu_model(),
+        card=hashlib.sha256(uuid.encode()).hexdigest()[:8] if uuid else None,
+        driver=nvml.driver_version() if uuid else None,
+        torch=str(torch.__version__),
+        triton=_triton_version(),
+        python=platform.python_version(),
+    )
+
+
+@contextlib.contextmanager
+def exclusive() -> Iterator[None]:
+    """Make this user's concurrent runs take turns on the card, so that neither times the other."""
+    with _card_lock() if on_gpu() else contextlib.nullcontext():
+        yield
+
+
+@functools.cache
+def _card_lock() -> FileLock:
+    return FileLock(Path(tempfile.gettempdir(), f"perftrack-{os.getuid()}-{gpu_uuid()}.lock"))
+
+
+def _triton_version() -> str | None:
+    for distribution in ("triton", "pytorch-triton"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(distribution)
+    return None
+
+
+def _cpu_model() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return found[1].strip()
+    return platform.machine()

@@ -1,0 +1,40 @@
+"""Keeps one series from changing the next one in the same process."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+
+import torch
+
+from perftrack.measure.device import on_gpu
+
+
+@contextlib.contextmanager
+def clean_slate() -> Iterator[None]:
+    """Start from a fixed seed, then put back torch's switches and the environment and release memory."""
+    cudnn = torch.backends.cudnn
+    environment = dict(os.environ)
+    grad, dtype, threads = torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_num_threads()
+    precision, deterministic = torch.get_float32_matmul_precision(), torch._C._get_deterministic_algorithms()
+    cudnn_switches = cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32
+    device = torch.get_default_device()
+    torch.manual_seed(0)
+    try:
+        yield
+    finally:
+        if os.environ != environment:
+            os.environ.clear()
+            os.environ.update(environment)
+        torch.set_grad_enabled(grad)
+        torch.set_default_dtype(dtype)
+        torch.set_num_threads(threads)
+        torch.set_float32_matmul_precision(precision)
+        # The public setter imports torch's compiler, which takes seconds.
+        torch._C._set_deterministic_algorithms(deterministic)
+        cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32 = cudnn_switches
+        if torch.get_default_device() != device:
+            torch.set_default_device(device)
+        gc.collect()
+        if on_gpu():
+            torch.cuda.empty_cache()

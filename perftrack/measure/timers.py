@@ -1,0 +1,178 @@
+"""Device time and wall time of a call."""
+
+import contextlib
+import functools
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from perftrack.errors import PerftrackError
+from perftrack.measure.device import exclusive, on_gpu, synchronize
+
+# Only sizes the hold; whether the hold was long enough is checked for every sample.
+_CYCLES_PER_SECOND = 2e9
+_LONGEST_HOLD = 1.0
+# The card rests this many times the call's length before each sample, which fixes the duty cycle.
+_REST_FACTOR = 2.0
+_WALL_SAMPLE_SECONDS = 1e-3
+
+
+@dataclass(frozen=True)
+class Call:
+    """What to measure. `prepare` runs unmeasured before every `run`, as a forward does before a backward."""
+
+    run: Callable[[], object]
+    prepare: Callable[[], object] | None = None
+
+    def __call__(self) -> object:
+        if self.prepare:
+            self.prepare()
+        return self.run()
+
+
+class Timer(Protocol):
+    number: int
+    """Calls in one sample."""
+
+    def sample(self) -> float:
+        """Seconds per call."""
+
+
+class DeviceTimer:
+    """Time on the GPU, from a cold L2, with no host time in it.
+
+    A spin kernel holds the stream while the host queues the whole call, so its kernels run back to back.
+    """
+
+    number = 1
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        call()  # compiles
+        synchronize()
+        began = time.perf_counter()
+        call()
+        self._hold = 1.5 * (time.perf_counter() - began) + 100e-6
+        self._hold = max(self._hold, _REST_FACTOR * self.between_events())
+
+    def sample(self) -> float:
+        return max(self.between_events() - event_overhead(), 0.0)
+
+    def between_events(self) -> float:
+        hold = self._hold
+        while True:
+            if self._call.prepare:
+                self._call.prepare()
+            hold_stream_and_flush(hold)
+            self._start.record()
+            self._call.run()
+            self._end.record()
+            held = not self._start.query()
+            self._end.synchronize()
+            if held:
+                return self._start.elapsed_time(self._end) * 1e-3
+            if hold > _LONGEST_HOLD:
+                raise PerftrackError(
+                    "the call waits for the device, so it has no device time of its own; track its wall time"
+                )
+            # One hiccup of the host must not lengthen every later sample.
+            self._hold *= 1.1
+            hold *= 4
+
+
+class WallTimer:
+    """Time per call as the caller sees it, when calls follow each other without a pause."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self.number = 1
+        for _ in range(2):  # the first call compiles
+            call()
+        for _ in range(2):
+            self.number = max(1, round(_WALL_SAMPLE_SECONDS / self.sample()))
+
+    def sample(self) -> float:
+        if self._call.prepare is None:
+            return self._time(self.number) / self.number
+        total = 0.0
+        for _ in range(self.number):
+            self._call.prepare()
+            total += self._time(1)
+        return total / self.number
+
+    def _time(self, calls: int) -> float:
+        run = self._call.run
+        synchronize()
+        began = time.perf_counter()
+        for _ in range(calls):
+            run()
+        synchronize()
+        return time.perf_counter() - began
+
+
+def make_timer(call: Call, wall: bool = False) -> Timer:
+    """A warmed-up timer. On a CPU, device time is wall time."""
+    with exclusive():
+        return DeviceTimer(call) if on_gpu() and not wall else WallTimer(call)
+
+
+def take_samples(timer: Timer, count: int | None = None) -> list[float]:
+    return alternate({"": timer}, count)[""]
+
+
+def alternate(timers: Mapping[str, Timer], count: int | None = None) -> dict[str, list[float]]:
+    """Sample the timers in turn, so that drift reaches all alike.
+
+    Without a count it takes 25 samples each, or as few as 9 once a timer has had 0.1 s.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    order = list(timers)
+    with exclusive(), _collector_paused():
+        deadline = time.perf_counter() + 0.1 * len(timers)
+        for taken in range(count or 25):
+            if count is None and taken >= 9 and time.perf_counter() > deadline:
+                break
+            for name in order:
+                samples[name].append(timers[name].sample())
+            order.reverse()
+    return samples
+
+
+def median_time(call: Call, wall: bool = False) -> float:
+    return statistics.median(take_samples(make_timer(call, wall)))
+
+
+def hold_stream_and_flush(seconds: float) -> None:
+    """Queue two kernels: one that spins, and one that overwrites the L2 cache."""
+    torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+    _flush_buffer().fill_(0)
+
+
+@functools.cache
+def event_overhead() -> float:
+    """What a pair of events reads with nothing between them."""
+    empty = DeviceTimer(Call(lambda: None))
+    return statistics.median(empty.between_events() for _ in range(31))
+
+
+@functools.cache
+def _flush_buffer() -> torch.Tensor:
+    cache_bytes = torch.cuda.get_device_properties().L2_cache_size
+    return torch.empty(3 * cache_bytes // 4, dtype=torch.int32, device="cuda")
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

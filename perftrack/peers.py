@@ -1,0 +1,53 @@
+"""Measures a benchmark's peers the way its own series are measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from perftrack.benchmark import KernelBenchmark
+from perftrack.measure.ceilings import copy_call
+from perftrack.measure.device import exclusive
+from perftrack.measure.memory import peak_bytes
+from perftrack.measure.timers import median_time
+from perftrack.worker.serve import summarize
+from perftrack.workload import Mode, Workload
+
+
+@dataclass(frozen=True)
+class PeerRequest:
+    method: str
+    mode: Mode | None
+
+
+def measure_peers(benchmark: KernelBenchmark, requests: Sequence[PeerRequest]) -> list[dict[str, Any]]:
+    """Fields of a `Series` for each request. The benchmark has its inputs, and needs no kernel."""
+    workloads = {name: Workload(peer, benchmark.arguments) for name, peer in benchmark.peers().items()}
+    return [_measure_all(benchmark, workloads, request) for request in requests]
+
+
+def _measure_all(
+    benchmark: KernelBenchmark, workloads: dict[str, Workload], request: PeerRequest
+) -> dict[str, Any]:
+    if request.mode is None and request.method != "track_error":
+        return {}  # written by hand, so there is no telling what a peer would run
+    fields: dict[str, Any] = {"peers": {}, "unsupported_peers": {}}
+    for name, workload in workloads.items():
+        try:
+            fields["peers"][name] = _measure(benchmark, workload, request)
+        except Exception as error:  # a peer that refuses a shape is recorded with its reason
+            fields["unsupported_peers"][name] = summarize(error)
+    if request.mode and request.method == f"time_{request.mode}":
+        floor = copy_call(int(benchmark.cost_of(request.mode).bytes_moved))
+        fields["floor_seconds"] = float(f"{median_time(floor):.5g}")
+    return fields
+
+
+def _measure(benchmark: KernelBenchmark, workload: Workload, request: PeerRequest) -> float:
+    if request.mode is None:
+        with exclusive():
+            errors = workload.errors(benchmark.reference, gradients=set(benchmark.modes) != {"forward"})
+        return max(errors.values())
+    if request.method.startswith("peakmem_"):
+        return peak_bytes(workload.call(request.mode))
+    wall = request.method.startswith("time_wall_")
+    return float(f"{median_time(workload.call(request.mode, wall), wall):.5g}")

@@ -1,0 +1,158 @@
+"""The parent's side: start workers, call them, and replace them when they die."""
+
+import atexit
+import functools
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from typing import Any, Self
+
+from perftrack.errors import PerftrackError, WrongPackageError
+from perftrack.worker.isolation import Checkout, host_paths
+from perftrack.worker.serve import Reply
+
+_START_ZYGOTE = "import sys; sys.path[:] = {!r}; from perftrack.worker.zygote import main; main({})"
+
+
+class WorkerError(PerftrackError):
+    """A call raised, crashed or ran out of time."""
+
+    def __init__(self, summary: str, timed_out: bool = False) -> None:
+        super().__init__(summary)
+        self.timed_out = timed_out
+
+
+class _Zygote:
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self._control, theirs = Pipe()
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", _START_ZYGOTE.format(host_paths(), theirs.fileno())],
+            pass_fds=[theirs.fileno()],
+            env={"KINETO_LOG_LEVEL": "6", **os.environ, **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,  # it outlives a killed process group just long enough to clean up
+        )
+        theirs.close()
+        atexit.register(self._close)
+
+    def fork(self) -> tuple[int, Connection]:
+        ours, theirs = Pipe()
+        try:
+            self._control.send(("fork", 0))
+            send_handle(self._control, theirs.fileno(), self.process.pid)
+            return self._control.recv(), ours
+        except (EOFError, OSError) as error:
+            raise PerftrackError(f"Python exited with {self.process.wait()} on importing torch.") from error
+        finally:
+            theirs.close()
+
+    def kill(self, pid: int) -> int:
+        try:
+            self._control.send(("kill", pid))
+            return int(self._control.recv())
+        except (EOFError, OSError):
+            return -signal.SIGKILL  # the zygote died, and took its workers with it
+
+    def _close(self) -> None:
+        self._control.close()
+        self.process.wait()
+
+
+_zygotes: dict[frozenset[tuple[str, str]], _Zygote] = {}
+
+
+def _zygote(variables: Mapping[str, str]) -> _Zygote:
+    key = frozenset(variables.items())
+    if key not in _zygotes or _zygotes[key].process.poll() is not None:
+        _zygotes[key] = _Zygote(variables)
+    return _zygotes[key]
+
+
+class Worker:
+    """A process that imports the project from one checkout. It starts, and restarts, when it is called.
+
+    `variables` are set before torch is imported, and cost a zygote of their own; `labels` are set after.
+    """
+
+    def __init__(
+        self,
+        checkout: Checkout | None = None,
+        variables: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        self._checkout = checkout
+        self._variables = dict(variables or {})
+        self._labels = dict(labels or {})
+        self._connection: Connection | None = None
+        self.output = ""
+        """What the last call printed."""
+
+    def call(self, function: str, timeout: float | None = None, **arguments: Any) -> Any:
+        """Call `module:function` in the worker."""
+        self.submit(function, **arguments)
+        return self.result(timeout)
+
+    def submit(self, function: str, **arguments: Any) -> None:
+        try:
+            (self._connection or self._start()).send((function, arguments))
+        except OSError:  # it died between calls
+            self.close()
+            self._start().send((function, arguments))
+
+    def result(self, timeout: float | None = None) -> Any:
+        assert self._connection is not None
+        reply: Reply | None = None
+        try:
+            answered = self._connection.poll(timeout)
+            reply = self._connection.recv() if answered else None
+        except (EOFError, OSError):
+            answered = True
+        self.output = self._log.read().decode(errors="replace")
+        if reply is None:
+            status = self.close()
+            raise WorkerError(_death(status) if answered else f"timed out after {timeout:g} s", not answered)
+        if reply.spoiled:
+            self.close()
+        if reply.error is not None:
+            raise WrongPackageError(reply.error) if reply.wrong_package else WorkerError(reply.error)
+        return reply.value
+
+    @property
+    def alive(self) -> bool:
+        return self._connection is not None
+
+    def close(self) -> int:
+        """End the process and everything it started. Returns its exit status."""
+        if self._connection is None:
+            return 0
+        status = self._kill()
+        self._connection.close()
+        self._connection = None
+        self._log.close()
+        return status
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self) -> Connection:
+        zygote = _zygote(self._variables)
+        pid, self._connection = zygote.fork()
+        self._kill = functools.partial(zygote.kill, pid)
+        # Output goes to a file, where it survives a crash and cannot fill a pipe.
+        self._log = tempfile.NamedTemporaryFile(prefix="perftrack-", buffering=0)  # noqa: SIM115
+        self._connection.send((self._log.name, self._checkout, self._labels))
+        return self._connection
+
+
+def _death(status: int) -> str:
+    return f"crashed with {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"

@@ -1,0 +1,79 @@
+"""A worker's loop: call what the parent names, and answer."""
+
+import faulthandler
+import os
+import pkgutil
+import sys
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from perftrack.errors import PerftrackError, WrongPackageError
+from perftrack.worker import isolation
+
+
+@dataclass(frozen=True)
+class Reply:
+    value: Any = None
+    error: str | None = None
+    spoiled: bool = False
+    """The process can no longer be trusted."""
+    wrong_package: bool = False
+
+
+def serve(connection: Connection) -> None:
+    log_path, checkout, environment = connection.recv()
+    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    faulthandler.enable()
+    os.environ.update(environment)
+    if checkout:
+        isolation.activate(checkout)
+    while True:
+        try:
+            function, arguments = connection.recv()
+        except EOFError:
+            return
+        reply = _answer(function, arguments)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        connection.send(reply)
+
+
+def _answer(function: str, arguments: dict[str, Any]) -> Reply:
+    try:
+        try:
+            return Reply(pkgutil.resolve_name(function)(**arguments))
+        finally:
+            isolation.verify()
+    except WrongPackageError as error:
+        return Reply(error=str(error), spoiled=True, wrong_package=True)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, PerftrackError):
+            print(error, file=sys.stderr)
+        else:
+            traceback.print_exc()
+        return Reply(error=summarize(error), spoiled=spoils_process(error))
+
+
+def summarize(error: BaseException) -> str:
+    if isinstance(error, PerftrackError):
+        return str(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"[:300]
+
+
+def spoils_process(error: BaseException) -> bool:
+    """Whether memory ran out or CUDA failed. Either can change every later result."""
+    text = f"{type(error).__name__} {error}"
+    if any(sign in text for sign in ("MemoryError", "can't allocate memory", "CUDA error", "[CUDA]")):
+        return True
+    torch = sys.modules.get("torch")
+    try:
+        if torch and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
