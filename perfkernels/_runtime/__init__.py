@@ -1,0 +1,1 @@
+"""What every kernel family shares: backend choice, argument checks and launching."""

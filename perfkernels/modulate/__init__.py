@@ -1,0 +1,1 @@
+"""`x * (1 + scale) + shift`, alone and after a LayerNorm."""

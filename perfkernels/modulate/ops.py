@@ -1,0 +1,151 @@
+"""Checks, autograd and dispatch for the modulate family."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perfkernels._runtime.autograd import first_order_only
+from perfkernels._runtime.backend import is_traced, uses_triton
+from perfkernels._runtime.checks import check_eps, check_tensor
+from perfkernels.modulate import _launch, reference
+
+
+def fused_modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """`x * (1 + scale) + shift` in one pass over `x`.
+
+    `x` is (B, ..., D). `scale` and `shift` are each (B, D), (D,), or of `x`'s rank with any of the leading
+    sizes 1, such as (B, 1, D). The result is contiguous, and has the dtype that torch would promote to.
+    """
+    return _modulate(x, scale, shift, None)
+
+
+def layer_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e-6) -> Tensor:
+    """`fused_modulate` of `x` after a LayerNorm without weights over its last dimension.
+
+    Under CUDA autocast the result is float32, as that of torch's LayerNorm is.
+    """
+    check_eps(eps)
+    return _modulate(x, scale, shift, float(eps))
+
+
+def _modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float | None) -> Tensor:
+    check_tensor("x", x)
+    check_tensor("scale", scale, x.device)
+    check_tensor("shift", shift, x.device)
+    if x.ndim == 0:
+        raise ValueError("x must have at least one dimension")
+    scale, shift = _as_rows("scale", scale, x), _as_rows("shift", shift, x)
+    rows = x if x.ndim == 3 else x.reshape(_rows_shape(x.shape))
+    out_dtype = x.dtype
+    autocast = eps is not None and x.is_cuda and torch.is_autocast_enabled("cuda")
+    if autocast or not out_dtype == scale.dtype == shift.dtype:
+        out_dtype = torch.float32
+
+    if not uses_triton(x) or x.numel() == 0:
+        y = reference.modulate(rows, scale, shift, eps, out_dtype).contiguous()
+    elif is_traced(x):
+        y = _forward_op(rows, scale, shift, eps, out_dtype)[0]
+    elif torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad or shift.requires_grad):
+        y = _Modulate.apply(rows, scale, shift, eps, out_dtype)
+    else:
+        y = _launch.forward(rows, scale, shift, eps, out_dtype, save_stats=False)[0]
+    return y if rows is x else y.view(x.shape)
+
+
+def _rows_shape(shape: torch.Size) -> tuple[int, int, int]:
+    if len(shape) < 3:
+        return 1, math.prod(shape[:-1]), shape[-1]
+    return shape[0], math.prod(shape[1:-1]), shape[-1]
+
+
+def _as_rows(name: str, modifier: Tensor, x: Tensor) -> Tensor:
+    """As (1, 1, D), (B, 1, D) or (B, T, D), where `x` is seen as (B, T, D)."""
+    given, full = modifier.shape, x.shape
+    if len(given) == len(full) == 3 and given[0] == full[0] and given[1] == 1 and given[2] == full[2]:
+        return modifier
+    shape = tuple(given)
+    if len(shape) in (1, 2) and len(shape) < len(full):
+        shape = (*shape[:-1], *[1] * (len(full) - len(shape)), shape[-1])
+    fits = len(shape) == len(full) and shape[-1] == full[-1]
+    if not fits or any(size != 1 and size != wanted for size, wanted in zip(shape, full, strict=True)):
+        raise ValueError(
+            f"{name} has shape {tuple(given)}, which does not fit x of shape {tuple(full)}: it must be "
+            "(batch, dim), (dim,), or have x's shape with some of the leading sizes 1"
+        )
+    batch, tokens, dim = _rows_shape(torch.Size(shape))
+    if tokens == 1:
+        return modifier.reshape(batch, 1, dim)
+    return modifier.reshape(shape).expand(full).reshape(_rows_shape(full))
+
+
+class _Modulate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, eps: float | None, out_dtype: torch.dtype
+    ) -> Tensor:
+        y, stats = _launch.forward(x, scale, shift, eps, out_dtype, save_stats=True)
+        ctx.save_for_backward(x, scale, stats)
+        ctx.shift_layout = shift.shape, shift.dtype
+        return y
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dx, dscale, dshift = _launch.backward(dy, *ctx.saved_tensors, *ctx.shift_layout)
+        return dx, dscale, dshift, None, None
+
+
+@torch.library.custom_op("perfkernels::modulate", mutates_args=())
+def _forward_op(
+    x: Tensor, scale: Tensor, shift: Tensor, eps: float | None, out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    y, stats = _launch.forward(x, scale, shift, eps, out_dtype, save_stats=True)
+    return y, x.new_empty(0, dtype=torch.float32) if stats is None else stats
+
+
+@_forward_op.register_fake
+def _(
+    x: Tensor, scale: Tensor, shift: Tensor, eps: float | None, out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    stats_shape = (0,) if eps is None else (x.shape[0], x.shape[1], 2)
+    return x.new_empty(x.shape, dtype=out_dtype), x.new_empty(stats_shape, dtype=torch.float32)
+
+
+@torch.library.custom_op("perfkernels::modulate_backward", mutates_args=())
+def _backward_op(
+    dy: Tensor,
+    x: Tensor,
+    scale: Tensor,
+    stats: Tensor | None,
+    shift_shape: list[int],
+    shift_dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _launch.backward(dy, x, scale, stats, torch.Size(shift_shape), shift_dtype)
+
+
+@_backward_op.register_fake
+def _(
+    dy: Tensor,
+    x: Tensor,
+    scale: Tensor,
+    stats: Tensor | None,
+    shift_shape: list[int],
+    shift_dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return x.new_empty(x.shape), scale.new_empty(scale.shape), x.new_empty(shift_shape, dtype=shift_dtype)
+
+
+def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, scale, shift, eps, _ = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(x, scale, None if eps is None else output[1])
+    ctx.shift_layout = list(shift.shape), shift.dtype
+
+
+def _differentiate_op(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward_op(dy, *ctx.saved_tensors, *ctx.shift_layout), None, None
+
+
+_forward_op.register_autograd(_differentiate_op, setup_context=_save_for_op)

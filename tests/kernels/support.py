@@ -1,0 +1,52 @@
+"""Kernel tests run on the GPU where there is one, and in Triton's interpreter elsewhere."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The interpreter does not round to bf16 as the hardware does.
+DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+# Inductor needs a C++ compiler and half a minute on a CPU, and adds nothing around a custom op.
+COMPILE_BACKEND = "inductor" if DEVICE == "cuda" else "aot_eager"
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def step(function, inputs, dy):
+    """The output and the gradient of every input."""
+    leaves = [value.detach().requires_grad_() for value in inputs]
+    y = function(*leaves)
+    return y.detach(), *torch.autograd.grad(y, leaves, dy.to(y.dtype))
+
+
+def assert_as_accurate_as_torch(actual, torchs, exact):
+    """Both the RMS and the largest error are at most twice torch's, give or take a few roundings."""
+    assert (actual.shape, actual.dtype) == (torchs.shape, torchs.dtype)
+    if exact.numel() == 0:
+        return
+    # In fp32 torch's error can be zero by luck, and the order of a sum decides the rest.
+    roundings = 4 if actual.dtype == torch.float32 else 0.5
+    for size in (lambda t: t.square().mean().sqrt(), lambda t: t.abs().max()):
+        slack = roundings * torch.finfo(actual.dtype).eps * size(exact)
+        assert size(actual.double() - exact) <= torch.maximum(2 * size(torchs.double() - exact), slack)
+
+
+def run_python(*arguments, **variables):
+    """In a fresh process, outside the interpreter."""
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        env=environment | variables,
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
