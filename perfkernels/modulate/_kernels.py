@@ -1,57 +1,192 @@
-"""Triton kernels of the modulate family. Strides are in units of ALIGN elements."""
+"""Triton kernels of the modulate family.
+
+Inputs are (batch, tokens, DIM) with unit stride along DIM, and their other strides in units of ALIGN
+elements. Outputs are contiguous. A normalized row that is wider than BLOCK_D gets its sums from a pass
+before, `row_statistics` or `row_gradient_means`.
+"""
 
 import triton
 import triton.language as tl
 
-_SIZES = ["tokens", "x_batch", "x_token", "scale_batch", "scale_token", "other_batch", "other_token"]
+# Nothing that changes with the batch size or the length may select a binary.
+_SIZES = [
+    "tokens", "chunks", "chunk_tokens", "parts", "scale_groups", "shift_groups",
+    "x_batch", "x_token", "scale_batch", "scale_token", "shift_batch", "shift_token", "dy_batch", "dy_token",
+]  # fmt: skip
+
+
+@triton.jit
+def _locate(chunks, DIM: tl.constexpr, BLOCK_D: tl.constexpr):
+    """This program's batch, chunk of tokens and columns. Neighbours in launch order share rows."""
+    TILES: tl.constexpr = (DIM + BLOCK_D - 1) // BLOCK_D
+    program = tl.program_id(0)
+    columns = (program % TILES) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    return (program // TILES // chunks).to(tl.int64), (program // TILES % chunks).to(tl.int64), columns
+
+
+@triton.jit
+def _load(pointer, row_offset, columns, mask, ALIGN: tl.constexpr):
+    return tl.load(pointer + row_offset * ALIGN + columns, mask, 0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def modulate_forward(
     x_ptr, scale_ptr, shift_ptr, y_ptr, stats_ptr,
-    tokens: tl.int64, x_batch: tl.int64, x_token: tl.int64,
-    scale_batch: tl.int64, scale_token: tl.int64, other_batch: tl.int64, other_token: tl.int64, eps,
-    DIM: tl.constexpr, ALIGN: tl.constexpr, NORM: tl.constexpr, BLOCK_D: tl.constexpr,
+    tokens: tl.int64, chunks: tl.int32, x_batch: tl.int64, x_token: tl.int64,
+    scale_batch: tl.int64, scale_token: tl.int64, shift_batch: tl.int64, shift_token: tl.int64, eps,
+    DIM: tl.constexpr, ALIGN: tl.constexpr, NORM: tl.constexpr, SCALE_PER_TOKEN: tl.constexpr,
+    SHIFT_PER_TOKEN: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """One program owns one row: it reads that row of x, scale and shift, and writes it of y."""
-    row = tl.program_id(0).to(tl.int64)
-    batch, token = row // tokens, row % tokens
-    columns = tl.arange(0, BLOCK_D)
-    inside = columns < DIM
-    x = tl.load(x_ptr + (batch * x_batch + token * x_token) * ALIGN + columns, inside, 0.0).to(tl.float32)
+    """One program owns one tile of one batch: it reads the tile of x once and writes it of y."""
+    batch, chunk, columns = _locate(chunks, DIM, BLOCK_D)
+    token = chunk * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    row = batch * tokens + token
+    inside = (token < tokens) & (columns < DIM)
+    x = _load(x_ptr, batch * x_batch + token * x_token, columns, inside, ALIGN)
+    if SCALE_PER_TOKEN:
+        scale = _load(scale_ptr, batch * scale_batch + token * scale_token, columns, inside, ALIGN)
+    else:
+        scale = _load(scale_ptr, batch * scale_batch, columns, columns < DIM, ALIGN)
+    if SHIFT_PER_TOKEN:
+        shift = _load(shift_ptr, batch * shift_batch + token * shift_token, columns, inside, ALIGN)
+    else:
+        shift = _load(shift_ptr, batch * shift_batch, columns, columns < DIM, ALIGN)
+
     if NORM:
-        mean = tl.sum(x) / DIM
-        x = tl.where(inside, x - mean, 0.0)
-        rstd = tl.rsqrt(tl.sum(x * x) / DIM + eps)
+        if BLOCK_D >= DIM:
+            mean = tl.sum(x, 1, keep_dims=True) / DIM
+            x = tl.where(columns < DIM, x - mean, 0.0)
+            rstd = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
+            if stats_ptr is not None:
+                tl.store(stats_ptr + 2 * row, mean, token < tokens)
+                tl.store(stats_ptr + 2 * row + 1, rstd, token < tokens)
+        else:
+            x -= tl.load(stats_ptr + 2 * row, token < tokens)
+            rstd = tl.load(stats_ptr + 2 * row + 1, token < tokens)
         x *= rstd
-        if stats_ptr is not None:
-            tl.store(stats_ptr + 2 * row, mean)
-            tl.store(stats_ptr + 2 * row + 1, rstd)
-    scale = tl.load(scale_ptr + (batch * scale_batch + token * scale_token) * ALIGN + columns, inside)
-    shift = tl.load(shift_ptr + (batch * other_batch + token * other_token) * ALIGN + columns, inside)
-    tl.store(y_ptr + row * DIM + columns, x * (1 + scale.to(tl.float32)) + shift.to(tl.float32), inside)
+    tl.store(y_ptr + row * DIM + columns, x * (1 + scale) + shift, inside)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def modulate_backward(
-    x_ptr, scale_ptr, dy_ptr, stats_ptr, dx_ptr, product_ptr,
-    tokens: tl.int64, x_batch: tl.int64, x_token: tl.int64,
-    scale_batch: tl.int64, scale_token: tl.int64, other_batch: tl.int64, other_token: tl.int64,
+    x_ptr, scale_ptr, dy_ptr, stats_ptr, means_ptr, dx_ptr, dscale_ptr, partials_ptr,
+    tokens: tl.int64, chunks: tl.int32, chunk_tokens: tl.int32, x_batch: tl.int64, x_token: tl.int64,
+    scale_batch: tl.int64, scale_token: tl.int64, dy_batch: tl.int64, dy_token: tl.int64,
+    DIM: tl.constexpr, ALIGN: tl.constexpr, SCALE_PER_TOKEN: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """One program owns some columns of a chunk of one batch's tokens.
+
+    It reads x and dy once and writes dx. Its sums over tokens stay in registers, and end as one fp32 row
+    of partial dscale and one of partial dshift.
+    """
+    batch, chunk, columns = _locate(chunks, DIM, BLOCK_D)
+    first = chunk * chunk_tokens
+    if not SCALE_PER_TOKEN:
+        gain = 1 + _load(scale_ptr, batch * scale_batch, columns, columns < DIM, ALIGN)
+    dscale = tl.zeros((BLOCK_T, BLOCK_D), tl.float32)
+    dshift = tl.zeros((BLOCK_T, BLOCK_D), tl.float32)
+
+    for offset in tl.range(
+        0, tl.minimum(chunk_tokens, tokens - first).to(tl.int32), BLOCK_T, num_stages=STAGES
+    ):
+        token = first + offset + tl.arange(0, BLOCK_T)[:, None]
+        row = batch * tokens + token
+        inside = (token < tokens) & (columns < DIM)
+        x = _load(x_ptr, batch * x_batch + token * x_token, columns, inside, ALIGN)
+        dy = _load(dy_ptr, batch * dy_batch + token * dy_token, columns, inside, ALIGN)
+        if SCALE_PER_TOKEN:
+            gain = 1 + _load(scale_ptr, batch * scale_batch + token * scale_token, columns, inside, ALIGN)
+        dx = dy * gain
+        if stats_ptr is not None:
+            rstd = tl.load(stats_ptr + 2 * row + 1, token < tokens, 0.0)
+            x = (x - tl.load(stats_ptr + 2 * row, token < tokens, 0.0)) * rstd
+            if BLOCK_D >= DIM:
+                mean = tl.sum(dx, 1, keep_dims=True) / DIM
+                slope = tl.sum(dx * x, 1, keep_dims=True) / DIM
+            else:
+                mean = tl.load(means_ptr + 2 * row, token < tokens)
+                slope = tl.load(means_ptr + 2 * row + 1, token < tokens)
+            dx = (dx - mean - x * slope) * rstd
+        tl.store(dx_ptr + row * DIM + columns, dx, inside)
+        if SCALE_PER_TOKEN:
+            tl.store(dscale_ptr + row * DIM + columns, dy * x, inside)
+        else:
+            dscale += dy * x
+        dshift += dy
+
+    if partials_ptr is not None:
+        partials_ptr += (batch * chunks + chunk) * 2 * DIM + columns
+        tl.store(partials_ptr, tl.sum(dscale, 0, keep_dims=True), columns < DIM)
+        tl.store(partials_ptr + DIM, tl.sum(dshift, 0, keep_dims=True), columns < DIM)
+
+
+@triton.jit
+def _sum_group(partials_ptr, out_ptr, group, count, columns, DIM: tl.constexpr, BLOCK_P: tl.constexpr):
+    total = tl.zeros((BLOCK_P, columns.shape[1]), tl.float32)
+    for offset in range(0, count, BLOCK_P):
+        part = offset + tl.arange(0, BLOCK_P)[:, None]
+        inside = (part < count) & (columns < DIM)
+        total += tl.load(partials_ptr + (group * count + part) * 2 * DIM + columns, inside, 0.0)
+    tl.store(out_ptr + group * DIM + columns, tl.sum(total, 0, keep_dims=True), columns < DIM)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def sum_partials(
+    partials_ptr, dscale_ptr, dshift_ptr, parts: tl.int32, scale_groups: tl.int32, shift_groups: tl.int32,
+    DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """One program owns some columns of one row of dscale or dshift, and adds in a fixed order."""
+    group, _, columns = _locate(1, DIM, BLOCK_D)
+    if group < scale_groups:
+        _sum_group(partials_ptr, dscale_ptr, group, parts // scale_groups, columns, DIM, BLOCK_P)
+    else:
+        _sum_group(
+            partials_ptr + DIM, dshift_ptr, group - scale_groups, parts // shift_groups, columns, DIM, BLOCK_P
+        )
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def row_statistics(
+    x_ptr, stats_ptr, tokens: tl.int64, x_batch: tl.int64, x_token: tl.int64, eps,
     DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """One program owns one row: it reads x and dy, and writes dx and the product that sums to dscale."""
+    """One program owns one wide row. It reads the row twice, the second time from cache."""
+    row = tl.program_id(0).to(tl.int64)
+    x_row = row // tokens * x_batch + row % tokens * x_token
+    total = tl.zeros((BLOCK_D,), tl.float32)
+    for start in range(0, DIM, BLOCK_D):
+        columns = start + tl.arange(0, BLOCK_D)
+        total += _load(x_ptr, x_row, columns, columns < DIM, ALIGN)
+    mean = tl.sum(total) / DIM
+    total = tl.zeros((BLOCK_D,), tl.float32)
+    for start in range(0, DIM, BLOCK_D):
+        columns = start + tl.arange(0, BLOCK_D)
+        centered = tl.where(columns < DIM, _load(x_ptr, x_row, columns, columns < DIM, ALIGN) - mean, 0.0)
+        total += centered * centered
+    tl.store(stats_ptr + 2 * row, mean)
+    tl.store(stats_ptr + 2 * row + 1, tl.rsqrt(tl.sum(total) / DIM + eps))
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def row_gradient_means(
+    x_ptr, scale_ptr, dy_ptr, stats_ptr, means_ptr,
+    tokens: tl.int64, x_batch: tl.int64, x_token: tl.int64,
+    scale_batch: tl.int64, scale_token: tl.int64, dy_batch: tl.int64, dy_token: tl.int64,
+    DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """One program owns one wide row. It reads x and dy for the two means that LayerNorm's dx needs."""
     row = tl.program_id(0).to(tl.int64)
     batch, token = row // tokens, row % tokens
-    columns = tl.arange(0, BLOCK_D)
-    inside = columns < DIM
-    x = tl.load(x_ptr + (batch * x_batch + token * x_token) * ALIGN + columns, inside, 0.0).to(tl.float32)
-    dy = tl.load(dy_ptr + (batch * other_batch + token * other_token) * ALIGN + columns, inside, 0.0)
-    scale = tl.load(scale_ptr + (batch * scale_batch + token * scale_token) * ALIGN + columns, inside, 0.0)
-    dy = dy.to(tl.float32)
-    dx = dy * (1 + scale.to(tl.float32))
-    if stats_ptr is not None:
-        rstd = tl.load(stats_ptr + 2 * row + 1)
-        x = (x - tl.load(stats_ptr + 2 * row)) * rstd
-        dx = (dx - tl.sum(dx) / DIM - x * (tl.sum(dx * x) / DIM)) * rstd
-    tl.store(dx_ptr + row * DIM + columns, dx, inside)
-    tl.store(product_ptr + row * DIM + columns, dy * x, inside)
+    mean, rstd = tl.load(stats_ptr + 2 * row), tl.load(stats_ptr + 2 * row + 1)
+    total = tl.zeros((BLOCK_D,), tl.float32)
+    slope = tl.zeros((BLOCK_D,), tl.float32)
+    for start in range(0, DIM, BLOCK_D):
+        columns = start + tl.arange(0, BLOCK_D)
+        inside = columns < DIM
+        gain = 1 + _load(scale_ptr, batch * scale_batch + token * scale_token, columns, inside, ALIGN)
+        scaled = gain * _load(dy_ptr, batch * dy_batch + token * dy_token, columns, inside, ALIGN)
+        total += scaled
+        slope += scaled * (_load(x_ptr, batch * x_batch + token * x_token, columns, inside, ALIGN) - mean)
+    tl.store(means_ptr + 2 * row, tl.sum(total) / DIM)
+    tl.store(means_ptr + 2 * row + 1, tl.sum(slope) * rstd / DIM)

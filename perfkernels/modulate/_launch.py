@@ -1,61 +1,173 @@
 """Allocates outputs and launches the kernels. Every tensor here is 3-D, and none is empty."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from perfkernels._runtime.backend import import_kernels
-from perfkernels._runtime.launch import Launch, common_alignment, next_power_of_2
+from perfkernels._runtime.backend import import_kernels, target_of
+from perfkernels._runtime.launch import Launch, ceil_div, common_alignment
+from perfkernels.modulate import _configs
+
+Sizes = tuple[int, ...]
+
+# With fewer tokens than this to a program, its partial sums outweigh its input.
+_FEWEST_CHUNK_TOKENS = 8
+_WIDE_ROW_BLOCK = 4096
+_PARTIALS_TILE = 32, 64
 
 
 def forward(
     x: Tensor, scale: Tensor, shift: Tensor, eps: float | None, out_dtype: torch.dtype, save_stats: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The result, and each row's mean and reciprocal deviation if there are any to save."""
-    x, scale, shift = map(_unit_stride, (x, scale, shift))
-    y = x.new_empty(x.shape, dtype=out_dtype)
-    stats = x.new_empty((*x.shape[:2], 2), dtype=torch.float32) if save_stats and eps is not None else None
-    launch = _row_launch("modulate_forward", (x, scale, shift), eps or 0.0, NORM=eps is not None)
-    launch(x, scale, shift, y, stats)
+    x, scale, shift = _unit_stride(x), _unit_stride(scale), _unit_stride(shift)
+    shape = x.shape
+    modulate, statistics = _plan_forward(
+        x.device, eps, shape, x.stride(), scale.shape, scale.stride(), shift.shape, shift.stride()
+    )
+    y = torch.empty_like(x, dtype=out_dtype, memory_format=torch.contiguous_format)
+    stats = None
+    if statistics or (save_stats and eps is not None):
+        stats = x.new_empty((shape[0], shape[1], 2), dtype=torch.float32)
+    if statistics:
+        statistics(x, stats)
+    modulate(x, scale, shift, y, stats)
     return y, stats
 
 
 def backward(
-    dy: Tensor,
-    x: Tensor,
-    scale: Tensor,
-    stats: Tensor | None,
-    shift_shape: torch.Size,
-    shift_dtype: torch.dtype,
+    dy: Tensor, x: Tensor, scale: Tensor, stats: Tensor | None, shift_shape: Sizes, shift_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    x, scale, dy = map(_unit_stride, (x, scale, dy))
-    dx, product = x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.float32)
-    _row_launch("modulate_backward", (x, scale, dy))(x, scale, dy, stats, dx, product)
-    return dx, _sum_to(product, scale.shape, scale.dtype), _sum_to(dy, shift_shape, shift_dtype)
-
-
-def _sum_to(values: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    axes = [axis for axis in (0, 1) if shape[axis] != values.shape[axis]]
-    summed = values.sum(axes, keepdim=True, dtype=torch.float32) if axes else values
-    return summed.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    x, scale, dy = _unit_stride(x), _unit_stride(scale), _unit_stride(dy)
+    plan = _plan_backward(
+        x.device,
+        stats is not None,
+        x.shape,
+        x.stride(),
+        scale.shape,
+        scale.stride(),
+        dy.stride(),
+        shift_shape,
+    )
+    dx = torch.empty_like(x, memory_format=torch.contiguous_format)
+    dscale = torch.empty_like(scale, memory_format=torch.contiguous_format)
+    if shift_shape[1] == 1:
+        dshift = x.new_empty(shift_shape, dtype=shift_dtype)
+    else:
+        dshift = dy.to(shift_dtype, copy=True, memory_format=torch.contiguous_format)
+    means = None
+    if plan.means and stats is not None:
+        means = torch.empty_like(stats)
+        plan.means(x, scale, dy, stats, means)
+    partials = x.new_empty(plan.partials_size, dtype=torch.float32) if plan.sums else None
+    plan.gradients(x, scale, dy, stats, means, dx, dscale, partials)
+    if plan.sums:
+        plan.sums(partials, dscale, dshift)
+    return dx, dscale, dshift
 
 
 def _unit_stride(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(2) == 1 else tensor.contiguous()
 
 
-def _row_launch(name: str, tensors: tuple[Tensor, ...], *scalars: float, **constants: Any) -> Launch:
-    batch, tokens, dim = tensors[0].shape
-    strides = [0 if t.shape[axis] == 1 else t.stride(axis) for t in tensors for axis in (0, 1)]
-    align, block = common_alignment(dim, *strides), next_power_of_2(dim)
-    return Launch(
-        getattr(import_kernels("perfkernels.modulate._kernels"), name),
-        batch * tokens,
-        (tokens, *(stride // align for stride in strides), *scalars),
-        warps=4 if block <= 4096 else 16,
+def _kernels() -> Any:
+    return import_kernels("perfkernels.modulate._kernels")
+
+
+def _row_strides(dim: int, *layouts: tuple[Sizes, Sizes]) -> tuple[int, list[int]]:
+    """The alignment, and in units of it each tensor's batch and token stride, 0 where it broadcasts."""
+    strides = [0 if shape[axis] == 1 else stride[axis] for shape, stride in layouts for axis in (0, 1)]
+    align = common_alignment(dim, *strides)
+    return align, [stride // align for stride in strides]
+
+
+def _plan_forward(
+    device: torch.device,
+    eps: float | None,
+    shape: Sizes,
+    x_stride: Sizes,
+    scale_shape: Sizes,
+    scale_stride: Sizes,
+    shift_shape: Sizes,
+    shift_stride: Sizes,
+) -> tuple[Launch, Launch | None]:
+    batch, tokens, dim = shape
+    align, strides = _row_strides(
+        dim, (shape, x_stride), (scale_shape, scale_stride), (shift_shape, shift_stride)
+    )
+    tile = _configs.forward_tile(target_of(device), dim, eps is not None)
+    chunks = ceil_div(tokens, tile.tokens)
+    modulate = Launch(
+        _kernels().modulate_forward,
+        batch * chunks * ceil_div(dim, tile.columns),
+        (tokens, chunks, *strides, eps or 0.0),
+        tile.warps,
         DIM=dim,
         ALIGN=align,
-        BLOCK_D=block,
-        **constants,
+        NORM=eps is not None,
+        SCALE_PER_TOKEN=scale_shape[1] > 1,
+        SHIFT_PER_TOKEN=shift_shape[1] > 1,
+        BLOCK_T=tile.tokens,
+        BLOCK_D=tile.columns,
+    )
+    if eps is None or tile.columns >= dim:
+        return modulate, None
+    return modulate, _wide_rows(_kernels().row_statistics, shape, align, (*strides[:2], eps))
+
+
+class _BackwardPlan(NamedTuple):
+    means: Launch | None
+    gradients: Launch
+    sums: Launch | None
+    partials_size: int
+
+
+def _plan_backward(
+    device: torch.device,
+    norm: bool,
+    shape: Sizes,
+    x_stride: Sizes,
+    scale_shape: Sizes,
+    scale_stride: Sizes,
+    dy_stride: Sizes,
+    shift_shape: Sizes,
+) -> _BackwardPlan:
+    batch, tokens, dim = shape
+    align, strides = _row_strides(dim, (shape, x_stride), (scale_shape, scale_stride), (shape, dy_stride))
+    target = target_of(device)
+    tile = _configs.backward_tile(target, dim, norm)
+    column_tiles = ceil_div(dim, tile.columns)
+    # Rounded down, so that all programs run at once and none is left for a second wave.
+    chunks = max(target.multiprocessors * tile.programs_per_sm // (batch * column_tiles), 1)
+    chunk_tokens = ceil_div(max(ceil_div(tokens, chunks), _FEWEST_CHUNK_TOKENS), tile.tokens) * tile.tokens
+    chunks = ceil_div(tokens, chunk_tokens)
+    gradients = Launch(
+        _kernels().modulate_backward,
+        batch * chunks * column_tiles,
+        (tokens, chunks, chunk_tokens, *strides),
+        tile.warps,
+        DIM=dim,
+        ALIGN=align,
+        SCALE_PER_TOKEN=scale_shape[1] > 1,
+        BLOCK_T=tile.tokens,
+        BLOCK_D=tile.columns,
+        STAGES=tile.stages,
+    )
+    means = sums = None
+    if norm and column_tiles > 1:
+        means = _wide_rows(_kernels().row_gradient_means, shape, align, tuple(strides))
+    groups = [sizes[0] if sizes[1] == 1 else 0 for sizes in (scale_shape, shift_shape)]
+    if any(groups):
+        parts, columns = _PARTIALS_TILE
+        programs = sum(groups) * ceil_div(dim, columns)
+        scalars = (batch * chunks, *groups)
+        sums = Launch(_kernels().sum_partials, programs, scalars, 4, DIM=dim, BLOCK_P=parts, BLOCK_D=columns)
+    return _BackwardPlan(means, gradients, sums, batch * chunks * 2 * dim)
+
+
+def _wide_rows(kernel: Any, shape: Sizes, align: int, scalars: tuple[float, ...]) -> Launch:
+    batch, tokens, dim = shape
+    return Launch(
+        kernel, batch * tokens, (tokens, *scalars), 8, DIM=dim, ALIGN=align, BLOCK_D=_WIDE_ROW_BLOCK
     )

@@ -122,7 +122,7 @@ def _backward_op(
     shift_shape: list[int],
     shift_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _launch.backward(dy, x, scale, stats, torch.Size(shift_shape), shift_dtype)
+    return _launch.backward(dy, x, scale, stats, tuple(shift_shape), shift_dtype)
 
 
 @_backward_op.register_fake

@@ -1,0 +1,35 @@
+"""Compiles what calls would launch, with no GPU. CI checks the binaries; tuning fills Triton's cache."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from perfkernels._runtime import backend, launch
+
+
+@contextlib.contextmanager
+def compile_only(capability: int) -> Iterator[dict[str, Any]]:
+    """Calls on CPU tensors compile their kernels and run nothing. Yields the binaries by hash.
+
+    Triton remembers the target, so use it in a process that launches nothing.
+    """
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    card = mock.Mock()
+    card.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    card.get_current_device.return_value = 0
+    triton.runtime.driver.set_active(card)
+    binaries = {}
+
+    def compile_launch(self: launch.Launch, *tensors: Any) -> None:
+        binary = self.kernel.warmup(*tensors, *self.fixed_arguments, grid=(1,), **self.options)
+        binaries[binary.hash] = binary
+
+    with (
+        mock.patch.object(backend, "INTERPRET", True),  # sends CPU tensors down the Triton path
+        mock.patch.object(launch.Launch, "__call__", compile_launch),
+        contextlib.nullcontext() if capability == 90 else backend.force_portable(),
+    ):
+        yield binaries
