@@ -1,7 +1,9 @@
 """A kernel launch with everything but its tensors worked out."""
 
 import math
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,7 +26,11 @@ def common_alignment(*counts: int) -> int:
 
 
 class Launch:
-    """The kernel's parameters are its tensors, then `scalars`, then `constants`."""
+    """The kernel's parameters are its tensors, then `scalars`, then `constants`.
+
+    `kernel[grid](...)` works out anew on every call which binary fits its arguments. Here the binary is
+    looked up by the tensors' dtypes alone, so integer scalars must be typed and not specialized.
+    """
 
     def __init__(
         self, kernel: Any, programs: int, scalars: tuple[int | float, ...], warps: int, **constants: Any
@@ -32,10 +38,52 @@ class Launch:
         self.kernel = kernel
         self.programs = programs
         self.options = {"num_warps": warps}
-        names = kernel.arg_names[len(kernel.arg_names) - len(constants) :]
-        self.fixed_arguments = (*scalars, *(constants[name] for name in names))
+        values = [constants[name] for name in kernel.arg_names[len(kernel.arg_names) - len(constants) :]]
+        self.fixed_arguments = (*scalars, *values)
+        self._binaries = _binaries[kernel.fn, warps, *values]
 
-    def __call__(self, *tensors: torch.Tensor | None) -> None:
-        if self.programs:
-            with torch.cuda.device_of(tensors[0]):
-                self.kernel[(self.programs,)](*tensors, *self.fixed_arguments, **self.options)
+    def __call__(self, *tensors: Any) -> None:
+        device = tensors[0].get_device()
+        key = [device]
+        addresses: list[int | None] = []
+        address_bits = 0
+        for tensor in tensors:
+            if tensor is None:
+                key.append(None)
+                addresses.append(None)
+            else:
+                address = tensor.data_ptr()
+                address_bits |= address
+                key.append(tensor.dtype)
+                addresses.append(address)
+        aligned = address_bits % 16 == 0
+        known = self._binaries.get(tuple(key))
+        # A profiler's launch hooks are called by Triton's own path.
+        if known and aligned and not known.hooks.calls and device == torch._C._cuda_getDevice():
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            known.run(self.programs, 1, 1, stream, *known.header, *addresses, *self.fixed_arguments)
+            return
+        with torch.cuda.device_of(tensors[0]):
+            binary = self.kernel[(self.programs,)](*tensors, *self.fixed_arguments, **self.options)
+        if aligned and device >= 0 and not known and (direct := _direct_entry(binary)):
+            self._binaries[tuple(key)] = direct
+
+
+class _DirectEntry(NamedTuple):
+    run: Callable[..., None]
+    header: tuple[Any, ...]
+    hooks: Any
+
+
+_binaries: dict[tuple[Any, ...], dict[tuple[Any, ...], _DirectEntry]] = defaultdict(dict)
+# The launcher's arguments are internal to Triton. Other versions take the public, slower path.
+_KNOWN_LAUNCHERS = ("3.6.", "3.7.")
+
+
+def _direct_entry(binary: Any) -> _DirectEntry | None:
+    import triton
+
+    if not triton.__version__.startswith(_KNOWN_LAUNCHERS) or binary is None:
+        return None
+    header = (binary.function, binary.packed_metadata, None, None, None)
+    return _DirectEntry(binary.run, header, triton.knobs.runtime.launch_enter_hook)

@@ -24,6 +24,11 @@ def compile_only(capability: int) -> Iterator[dict[str, Any]]:
     binaries = {}
 
     def compile_launch(self: launch.Launch, *tensors: Any) -> None:
+        for parameter, value in zip(self.kernel.params[len(tensors) :], self.fixed_arguments, strict=True):
+            if isinstance(value, int) and not parameter.is_constexpr:
+                assert parameter.do_not_specialize and parameter.annotation, (
+                    f"{parameter.name} is specialized"
+                )
         binary = self.kernel.warmup(*tensors, *self.fixed_arguments, grid=(1,), **self.options)
         binaries[binary.hash] = binary
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from perfkernels._runtime.backend import import_kernels, target_of
+from perfkernels._runtime.backend import import_kernels, plan_cache, target_of
 from perfkernels._runtime.launch import Launch, ceil_div, common_alignment
 from perfkernels.modulate import _configs
 
@@ -82,6 +82,7 @@ def _row_strides(dim: int, *layouts: tuple[Sizes, Sizes]) -> tuple[int, list[int
     return align, [stride // align for stride in strides]
 
 
+@plan_cache
 def _plan_forward(
     device: torch.device,
     eps: float | None,
@@ -123,6 +124,7 @@ class _BackwardPlan(NamedTuple):
     partials_size: int
 
 
+@plan_cache
 def _plan_backward(
     device: torch.device,
     norm: bool,

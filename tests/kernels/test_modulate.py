@@ -131,6 +131,7 @@ def test_constant_rows_give_the_shift_and_eps_has_its_effect():
     torch.testing.assert_close(layer_norm_modulate(x, scale, shift, eps=0.5), expected)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes masked rows too
 def test_eps_of_zero_leaves_no_nan_from_rows_past_the_end():
     inputs = chunked(2, 5, 64)
     results = step(lambda *a: layer_norm_modulate(*a, eps=0), inputs, randn(2, 5, 64))
