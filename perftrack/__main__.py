@@ -5,8 +5,6 @@ import sys
 
 def main() -> None:
     try:
-        import asv  # noqa: F401
-
         from perftrack.cli import app
     except ModuleNotFoundError as error:
         print(f"perftrack needs {error.name}: install the package with its [track] extra.", file=sys.stderr)

@@ -7,13 +7,16 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
 from perftrack.errors import ToleranceError
 from perftrack.measure.device import current_device, exclusive, on_gpu
 from perftrack.workload import Mode, Workload
+
+if TYPE_CHECKING:
+    from perftrack.bench.rows import Row
 
 
 class Shape(Mapping[str, Any]):
@@ -126,6 +129,10 @@ class KernelBenchmark(DeviceBenchmark, abc.ABC):
     def peers(self) -> Mapping[str, Callable[..., Any]]:
         """What the kernel has to beat."""
         return {"eager": self.reference, "compiled": compiled(self.reference)}
+
+    def export(self, row: "Row") -> Mapping[str, Any]:
+        """The record that `perftrack bench` exports for one row of its table."""
+        return row.record()
 
     def randn(self, *size: int, grad: bool = False) -> torch.Tensor:
         return torch.randn(size, dtype=self.dtype, device=self.device, requires_grad=grad)

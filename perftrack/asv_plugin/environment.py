@@ -68,10 +68,10 @@ class PerftrackEnvironment(environment.Environment):
         self._requirements = requirements
         super().__init__(conf, python, requirements, env_vars)
         # Unless the project has steps of its own, the checkout is imported as it is.
-        self._build_command = self._build_command or []
-        self._install_command = self._install_command or []
+        self._build_command = conf.build_command or []
+        self._install_command = conf.install_command or []
         if not self._install_command:
-            self._uninstall_command = self._uninstall_command or []
+            self._uninstall_command = conf.uninstall_command or []
 
     @classmethod
     def matches(cls, python: str) -> bool:

@@ -3,19 +3,22 @@
 import contextlib
 import io
 import json
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from asv_runner.benchmarks.mark import SkipNotImplemented
 from asv_runner.discovery import get_benchmark_from_name, list_benchmarks
 from asv_runner.run import _run
 
 from perftrack.asv_plugin import benchmark_types
 from perftrack.asv_plugin.benchmark_types import DeviceTime
-from perftrack.benchmark import KernelBenchmark
+from perftrack.benchmark import KernelBenchmark, require
+from perftrack.measure.device import current_device, gpu_uuid
 from perftrack.measure.state import clean_slate
-from perftrack.measure.timers import take_samples
+from perftrack.measure.timers import Timer, take_samples
 from perftrack.measure.trace import trace_kernels
 from perftrack.peers import PeerRequest, measure_peers
 from perftrack.store.records import Kernel
@@ -57,13 +60,26 @@ def peers(benchmark_dir: str, benchmark_ids: list[str]) -> list[dict[str, Any]]:
             loaded.clear()
 
 
+def import_packages(packages: tuple[str, ...]) -> None:
+    """Raises if the project is broken. A commit from before the package existed is not."""
+    for package in packages:
+        with contextlib.suppress(NotImplementedError):
+            require(package, "__name__")
+
+
+def warm_up() -> str | None:
+    """Make the CUDA context now, and name the card."""
+    torch.zeros(1, device=current_device())
+    return gpu_uuid()
+
+
 class _OpenSeries:
     """A series that stays set up, so that the gate can alternate its samples with another process's."""
 
     def __init__(self, benchmark_dir: str, benchmark_id: str) -> None:
         self.cleanup = contextlib.ExitStack()
         self.benchmark = _load(benchmark_dir, benchmark_id)
-        self.timer = None
+        self.timer: Timer | None = None
 
     def set_up(self) -> bool:
         self.cleanup.enter_context(clean_slate())
@@ -83,7 +99,8 @@ class _OpenSeries:
             result = self.benchmark.do_run()
         except SkipNotImplemented:
             return []
-        return list(result["samples"]) if isinstance(result, dict) else [float(result)]
+        values = result["samples"] if isinstance(result, dict) else [float(result)]
+        return [value for value in values if not math.isnan(value)]  # to asv, NaN is a skip
 
 
 _open: _OpenSeries | None = None

@@ -12,10 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 
 from perftrack.measure import nvml
+from perftrack.store.files import locked
 from perftrack.store.records import Identity
+
+_holding_card = False
 
 
 @functools.cache
@@ -54,13 +56,16 @@ def identify() -> Identity:
 @contextlib.contextmanager
 def exclusive() -> Iterator[None]:
     """Make this user's concurrent runs take turns on the card, so that neither times the other."""
-    with _card_lock() if on_gpu() else contextlib.nullcontext():
+    global _holding_card
+    if _holding_card or not on_gpu():
         yield
-
-
-@functools.cache
-def _card_lock() -> FileLock:
-    return FileLock(Path(tempfile.gettempdir(), f"perftrack-{os.getuid()}-{gpu_uuid()}.lock"))
+        return
+    with locked(Path(tempfile.gettempdir(), f"perftrack-{os.getuid()}-{gpu_uuid()}")):
+        _holding_card = True
+        try:
+            yield
+        finally:
+            _holding_card = False
 
 
 def _triton_version() -> str | None:

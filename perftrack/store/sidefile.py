@@ -62,12 +62,17 @@ def to_json(record: Run | Series | Kernel) -> dict[str, Any]:
 
 
 def series_from(data: dict[str, Any]) -> Series:
-    return Series(**data | {"kernels": [_kernel_from(kernel) for kernel in data.get("kernels", ())]})
+    kernels = [_kernel_from(kernel) for kernel in data.get("kernels", ())]
+    return dataclasses.replace(Series(**data), kernels=kernels)
 
 
 def _kernel_from(data: dict[str, Any]) -> Kernel:
-    tuples = {name: tuple(data.get(name, ())) for name in ("grid", "block")}
-    return Kernel(**data | tuples | {"settings": tuple(data.get("settings", {}).items())})
+    return dataclasses.replace(
+        Kernel(**data),
+        grid=tuple(data.get("grid", ())),
+        block=tuple(data.get("block", ())),
+        settings=tuple(data.get("settings", {}).items()),
+    )
 
 
 def _run_from(data: dict[str, Any]) -> Run:

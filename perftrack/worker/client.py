@@ -34,7 +34,7 @@ class _Zygote:
         self.process = subprocess.Popen(
             [sys.executable, "-c", _START_ZYGOTE.format(host_paths(), theirs.fileno())],
             pass_fds=[theirs.fileno()],
-            env={"KINETO_LOG_LEVEL": "6", **os.environ, **variables},
+            env={**os.environ, **variables},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,  # it outlives a killed process group just long enough to clean up

@@ -1,0 +1,1 @@
+"""One-off sweeps of the working tree, beside the peers."""

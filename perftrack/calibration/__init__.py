@@ -1,0 +1,1 @@
+"""Measures the gate itself, on a throwaway project with known changes."""

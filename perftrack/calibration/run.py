@@ -1,0 +1,137 @@
+"""Runs the gate, and asv's own comparison, on unchanged code and on planted slowdowns."""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from perftrack.asv_plugin.project import Project
+from perftrack.asv_plugin.session import identify
+from perftrack.errors import PerftrackError
+from perftrack.gate.run import run_gate
+from perftrack.gate.verdict import CPU_THRESHOLD, GPU_THRESHOLD
+from perftrack.git import Repository
+from perftrack.progress import with_progress
+from perftrack.text import quantity
+from perftrack.worker.client import Worker
+
+_COMPARED = r"\.(Unchanged|UnchangedWall|Planted)\."
+_CONFIG = {
+    "version": 1,
+    "project": "planted",
+    "repo": ".",
+    "branches": ["main"],
+    "plugins": [".perftrack.asv_plugin"],
+    "environment_type": "perftrack",
+}
+_SUITE = (
+    "from perftrack.calibration.suite import Planted, StockOverhead, Unchanged, UnchangedWall, WarmOverhead\n"
+)
+
+
+def calibrate(
+    runs: int, unchanged: int, planted: int, slowdown: float | None, stock_runs: int, overhead: bool
+) -> Iterator[str]:
+    """Yields each finding as a line, as soon as it is known."""
+    os.environ.update(PERFTRACK_UNCHANGED_SERIES=str(unchanged), PERFTRACK_PLANTED_SERIES=str(planted))
+    identity = identify()
+    threshold = GPU_THRESHOLD if identity.kind == "gpu" else CPU_THRESHOLD
+    yield f"{identity.model}, driver {identity.driver}, torch {identity.torch}; threshold {threshold:.0%}"
+    with Worker() as worker:
+        sized = worker.call(
+            "perftrack.calibration.suite:size_slowdowns", slowdown=slowdown or 1.25 * threshold
+        )
+    rows_before, rows_after, seconds, ratios = zip(*sized, strict=True)
+    yield (
+        f"Planted: {planted} slowdowns of {min(ratios) - 1:.2%} to {max(ratios) - 1:.2%} "
+        f"(median {statistics.median(ratios) - 1:.2%}), on calls of {quantity(min(seconds), 'seconds')} "
+        f"to {quantity(max(seconds), 'seconds')}"
+    )
+    with tempfile.TemporaryDirectory(prefix="perftrack-calibration-") as name:
+        folder = Path(name)
+        _make_project(folder, rows_before, rows_after)
+        if runs:
+            yield from _gate_findings(folder, runs)
+        if stock_runs:
+            yield from _stock_findings(folder, stock_runs, threshold, unchanged, planted)
+        if overhead:
+            yield from _overheads(folder)
+
+
+def _make_project(folder: Path, *rows_by_commit: tuple[int, ...]) -> None:
+    (folder / "benchmarks").mkdir()
+    (folder / "benchmarks" / "__init__.py").touch()
+    (folder / "benchmarks" / "suite.py").write_text(_SUITE)
+    (folder / "asv.conf.json").write_text(json.dumps(_CONFIG))
+    subprocess.run(["git", "init", "--quiet", "--initial-branch=main", folder], check=True)
+    repository = Repository(folder)
+    author = ("-c", "user.name=perftrack", "-c", "user.email=perftrack@invalid", "-c", "commit.gpgsign=false")
+    for rows in rows_by_commit:
+        (folder / "planted.py").write_text(f"ROWS = {list(rows)}\n")
+        repository.run("add", "--all")
+        repository.run(*author, "commit", "--quiet", "--no-verify", "--message=Set the rows")
+
+
+def _gate_findings(folder: Path, runs: int) -> Iterator[str]:
+    project = Project(folder / "asv.conf.json")
+    outcomes = [
+        run_gate(project, "main~1", "main", [_COMPARED], None) for _ in with_progress(range(runs), "Gate")
+    ]
+    rows = [row for outcome in outcomes for row in outcome.comparisons if row.verdict != "skipped"]
+    for row in rows:
+        if not row.comparable:
+            raise PerftrackError(f"{row.name} did not run: {row.base_absent or row.head_absent}")
+    slowed, unchanged = ([row for row in rows if (".Planted." in row.name) == flag] for flag in (True, False))
+    yield (
+        f"perftrack gate: {sum(row.blocks for row in unchanged)} false alarms in {len(unchanged)} "
+        f"comparisons; caught {sum(row.blocks for row in slowed)} of {len(slowed)}; "
+        f"{sum(outcome.process_pairs for outcome in outcomes)} process pairs; "
+        f"{statistics.median(outcome.seconds for outcome in outcomes):.0f} s a run"
+    )
+    for row in rows:
+        if row.blocks != (".Planted." in row.name) and row.ratio:
+            yield f"  wrong: {row.name} is '{row.verdict}' at {row.ratio.value:.4f}, {len(row.pairs)} pairs"
+
+
+def _stock_findings(folder: Path, runs: int, threshold: float, unchanged: int, planted: int) -> Iterator[str]:
+    flagged: dict[str, list[str]] = {"1.1": [], f"{1 + threshold:g}": []}  # 1.1 is asv's default factor
+    for _ in with_progress(range(runs), "asv continuous"):
+        _asv(folder, "continuous", "main~1", "main", "--bench", _COMPARED)
+        for factor, names in flagged.items():
+            table = _asv(folder, "compare", "main~1", "main", "--only-changed", "--factor", factor)
+            names += re.findall(r"^\| \+ .*\| (\S+) +\|$", table, re.MULTILINE)
+    for factor, names in flagged.items():
+        caught = sum(".Planted." in name for name in names)
+        yield (
+            f"asv continuous --factor {factor}: {len(names) - caught} false alarms in {runs * unchanged} "
+            f"comparisons; caught {caught} of {runs * planted}"
+        )
+
+
+def _overheads(folder: Path) -> Iterator[str]:
+    for label, method, owner in (
+        ("warm worker", "auto", "WarmOverhead"),
+        ("stock asv, forked", "forkserver", "StockOverhead"),
+        ("stock asv, spawned", "spawn", "StockOverhead"),
+    ):
+        selection = rf"{owner}\.time_(tiny|a_first\(0\))" if method == "auto" else rf"{owner}\.time_tiny"
+        _asv(folder, "run", "main^!", "--launch-method", method, "--bench", selection)
+        commit = Repository(folder).resolve("main")
+        stored = json.loads(next(folder.glob(f"results/*/{commit[:8]}-*.json")).read_text())
+        row = dict(zip(stored["result_columns"], stored["results"][f"suite.{owner}.time_tiny"], strict=False))
+        yield f"Seconds per series, {label}: {row['duration'] / len(row['result']):.3f}"
+
+
+def _asv(folder: Path, *arguments: str) -> str:
+    done = subprocess.run(
+        [sys.executable, "-m", "asv", *arguments], cwd=folder, capture_output=True, text=True
+    )
+    # `asv continuous` exits with 1 for a slowdown.
+    if done.returncode and "PERFORMANCE DECREASED" not in done.stdout:
+        raise PerftrackError(f"asv {arguments[0]} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    return done.stdout

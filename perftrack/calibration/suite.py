@@ -1,0 +1,140 @@
+"""The throwaway project's benchmarks. Its package `planted` says how many rows each planted case works on."""
+
+import functools
+import importlib
+import math
+import os
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from perftrack import DeviceBenchmark
+from perftrack.measure.device import current_device, on_gpu, synchronize
+from perftrack.measure.timers import Call, alternate, make_timer
+
+_WIDTH = 1024
+_UNCHANGED = int(os.environ.get("PERFTRACK_UNCHANGED_SERIES", "1"))
+_PLANTED = int(os.environ.get("PERFTRACK_PLANTED_SERIES", "1"))
+_WALL = _UNCHANGED // 20
+
+
+@functools.cache
+def _weight() -> torch.Tensor:
+    return _random(_WIDTH)
+
+
+# Bound by memory, by a reduction, by arithmetic, and by the matmul units.
+_OPERATIONS: list[Callable[[torch.Tensor, torch.Tensor], object]] = [
+    lambda x, out: torch.mul(x, 1.5, out=out),
+    lambda x, out: torch.softmax(x, -1, out=out),
+    lambda x, out: torch.erfinv(x, out=out),
+    lambda x, out: torch.mm(x, _weight(), out=out),
+]
+
+
+def _random(rows: int) -> torch.Tensor:
+    return torch.rand(
+        rows, _WIDTH, device=current_device(), dtype=torch.float16 if on_gpu() else torch.float32
+    )
+
+
+def _call(operation: int, rows: int, allocated_rows: int) -> Callable[[], object]:
+    x = _random(allocated_rows)
+    return functools.partial(_OPERATIONS[operation], x[:rows], torch.empty_like(x)[:rows])
+
+
+def _spread(case: int, cases: int, fewest: int, most: int) -> int:
+    return round(fewest * (most / fewest) ** (case / max(cases - 1, 1)))
+
+
+def _planted_rows(case: int) -> int:
+    """From about 55 µs to 300 µs on a Hopper card."""
+    return _spread(case, _PLANTED, 56_000, 200_000) if on_gpu() else 200
+
+
+def _planted_call(case: int, rows: int) -> Callable[[], object]:
+    # No matmul: its time moves in steps of a whole wave. Both sides allocate alike.
+    return _call(case % 3, rows, 4 * _planted_rows(case) if not on_gpu() else _planted_rows(case) * 5 // 4)
+
+
+def size_slowdowns(slowdown: float) -> list[tuple[int, int, float, float]]:
+    """For each planted case: its rows before and after, its seconds, and the ratio that they measure."""
+    sized = []
+    for case in range(_PLANTED):
+        rows = _planted_rows(case)
+        before, extra = make_timer(Call(_planted_call(case, rows))), slowdown * rows
+        for attempt in range(3):
+            more_rows = rows + math.ceil(extra)
+            samples = alternate(
+                {"before": before, "after": make_timer(Call(_planted_call(case, more_rows)))}, 41
+            )
+            seconds, after = map(statistics.median, samples.values())
+            if attempt < 2:  # a call has a fixed cost too, so time is not in proportion to rows
+                extra *= min(max(slowdown / max(after / seconds - 1, 1e-9), 0.7), 1.4)
+        sized.append((rows, more_rows, seconds, after / seconds))
+    return sized
+
+
+class Unchanged(DeviceBenchmark):
+    params = [list(range(_UNCHANGED - _WALL))]
+    param_names = ["case"]
+
+    def setup(self, case: int) -> None:
+        rows = _spread(case, len(self.params[0]), 16, 100_000 if on_gpu() else 100)
+        self.call = _call(case % len(_OPERATIONS), rows, rows)
+
+    def time_call(self, case: int) -> None:
+        self.call()
+
+
+class UnchangedWall(DeviceBenchmark):
+    params = [list(range(max(_WALL, 1)))]
+    param_names = ["case"]
+
+    def setup(self, case: int) -> None:
+        if case >= _WALL:
+            raise NotImplementedError("too few series for one in twenty to be wall time")
+        self.call = _call(case % len(_OPERATIONS), 16, 16)
+
+    def time_wall_call(self, case: int) -> None:
+        self.call()
+
+
+class Planted(DeviceBenchmark):
+    params = [list(range(_PLANTED))]
+    param_names = ["case"]
+
+    def setup(self, case: int) -> None:
+        self.call = _planted_call(case, importlib.import_module("planted").ROWS[case])
+
+    def time_call(self, case: int) -> None:
+        self.call()
+
+
+class _Tiny:
+    """So little work that a series' whole duration is overhead. `time_a_first` pays for starting up."""
+
+    rounds = 1
+    warmup_time = 0
+    param_names = ["case"]
+
+    def setup(self, case: int) -> None:
+        self.call = _call(0, 16, 16)
+
+    def time_a_first(self, case: int) -> None:
+        self.call()
+
+    def time_tiny(self, case: int) -> None:
+        self.call()
+
+
+class WarmOverhead(_Tiny, DeviceBenchmark):
+    params = [list(range(30))]
+
+
+class StockOverhead(_Tiny):
+    params = [list(range(2))]
+
+    def teardown(self, case: int) -> None:
+        synchronize()

@@ -1,0 +1,132 @@
+"""The `perftrack` command line. Commands import what they need, so that `--help` is quick."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from perftrack.asv_plugin.project import Project
+from perftrack.errors import PerftrackError
+from perftrack.progress import messages
+from perftrack.store.files import write_atomic
+
+FAILED, NOT_JUDGED = 1, 2
+
+app = typer.Typer(
+    help="Airspeed Velocity for GPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ConfigOption = Annotated[Path | None, typer.Option("--config", help="asv.conf.json, if not the nearest.")]
+PatternsOption = Annotated[
+    list[str] | None, typer.Option("--bench", "-b", metavar="REGEX", help="Only the series that match.")
+]
+
+
+@contextlib.contextmanager
+def _reporting_errors() -> Iterator[None]:
+    """Exit 1 is a verdict, so no error may leave with Python's default status."""
+    try:
+        yield
+    except PerftrackError as error:
+        messages.print(f"perftrack: {error}")
+        raise typer.Exit(NOT_JUDGED) from error
+    except Exception as error:
+        traceback.print_exc()
+        raise typer.Exit(NOT_JUDGED) from error
+
+
+@app.command()
+def gate(
+    base: Annotated[str | None, typer.Argument(help="Default: the merge base with the main branch.")] = None,
+    head: Annotated[str | None, typer.Argument(help="Default: the working tree.")] = None,
+    patterns: PatternsOption = None,
+    threshold: Annotated[
+        float | None, typer.Option(metavar="PERCENT", min=0, help="Default: 2 on a GPU, 15 on a CPU.")
+    ] = None,
+    markdown: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the outcome as Markdown.")
+    ] = None,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the outcome as JSON.")] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Say whether a change may merge. Exit 0: it passed. 1: it is worse. 2: the gate could not judge."""
+    from perftrack.gate import render
+    from perftrack.gate.run import run_gate
+
+    def write(markdown_text: str, json_text: str) -> None:
+        for path, text in ((markdown, markdown_text), (json, json_text)):
+            if path is not None:
+                write_atomic(path, text)
+
+    with _reporting_errors():
+        try:
+            fraction = None if threshold is None else threshold / 100
+            outcome = run_gate(Project(config), base, head, patterns or [], fraction)
+        except PerftrackError as error:
+            write(render.unjudged_markdown(str(error)), render.unjudged_json(str(error)))
+            raise
+        print(render.as_text(outcome))
+        write(render.as_markdown(outcome), render.as_json(outcome))
+    raise typer.Exit(0 if outcome.passed else FAILED)
+
+
+@app.command()
+def explain(
+    first: Annotated[str, typer.Argument(metavar="A")],
+    second: Annotated[str, typer.Argument(metavar="B")],
+    patterns: PatternsOption = None,
+    machine: Annotated[
+        str | None, typer.Option("--machine", "-m", help="Default: all that have both.")
+    ] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Show how the kernels differ between two measured commits."""
+    from perftrack.history import explain_commits
+
+    with _reporting_errors():
+        for line in explain_commits(Project(config), first, second, patterns or [], machine):
+            print(line)
+
+
+@app.command()
+def bench(
+    family: str,
+    settings: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
+    jsonl: Annotated[Path | None, typer.Option(metavar="FILE", help="Export as JSON lines.")] = None,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Export as CSV.")] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Sweep a family on the working tree, beside its peers.
+
+    Keys: the family's sizes, and kernel, dtype, mode, timer, graph, peers, repeat and errors.
+    """
+    from perftrack.bench.run import run_bench
+
+    with _reporting_errors():
+        passed = run_bench(Project(config), family, settings or [], jsonl, csv)
+    raise typer.Exit(0 if passed else FAILED)
+
+
+@app.command()
+def calibrate(
+    runs: Annotated[int, typer.Option(min=0, help="Runs of the gate.")] = 10,
+    unchanged: Annotated[int, typer.Option(min=1, help="Unchanged series in each run.")] = 300,
+    planted: Annotated[int, typer.Option(min=1, help="Slowed series in each run.")] = 20,
+    slowdown: Annotated[
+        float | None, typer.Option(metavar="PERCENT", min=0, max=100, help="Default: 1.25 thresholds.")
+    ] = None,
+    stock_runs: Annotated[int, typer.Option(min=0, help="Runs of `asv continuous`.")] = 1,
+    overhead: Annotated[bool, typer.Option(help="Time the warm worker beside stock asv.")] = True,
+) -> None:
+    """Count the gate's false alarms and misses on this device."""
+    from perftrack.calibration.run import calibrate as findings
+
+    with _reporting_errors():
+        for line in findings(runs, unchanged, planted, slowdown and slowdown / 100, stock_runs, overhead):
+            print(line, flush=True)

@@ -1,0 +1,129 @@
+"""Measures series in pairs of fresh processes, base and head taking turns on the device."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from perftrack.asv_plugin.environment import PerftrackEnvironment
+from perftrack.asv_plugin.suite import SeriesId
+from perftrack.errors import PerftrackError
+from perftrack.explain import kernel_changes
+from perftrack.gate.verdict import Comparison
+from perftrack.measure import nvml
+from perftrack.progress import with_progress
+from perftrack.worker.client import Worker, WorkerError
+
+_SERIES = "perftrack.asv_plugin.series"
+_START_TIMEOUT = 600
+_SIDES = ("base_absent", "head_absent")
+
+Pair = tuple[Worker, Worker]
+Item = tuple[SeriesId, Comparison]
+
+
+@dataclass
+class PairRunner:
+    environments: tuple[PerftrackEnvironment, PerftrackEnvironment]
+    benchmark_dir: str
+    default_timeout: float
+    pairs_used: int = 0
+    _card: str | None = None
+
+    def measure(self, items: Sequence[Item], pair_count: int, confirming: bool, description: str) -> None:
+        with self._started(pair_count) as pairs:
+            self.pairs_used += pair_count
+            work = [(turn, pair, item) for turn, pair in enumerate(pairs) for item in items]
+            for position, (turn, pair, (series, comparison)) in enumerate(
+                with_progress(work, description), 1
+            ):
+                if comparison.comparable:
+                    # Which side allocates first, and is sampled first, changes from pair to pair.
+                    self._compare(pair, series, comparison, confirming, order=(1, 0) if turn % 2 else (0, 1))
+                if position % len(items) == 0:
+                    self._check_clocks()
+                    for worker in pair:
+                        worker.close()
+
+    def explain(self, items: Sequence[Item]) -> None:
+        """Last, and in processes of its own: the profiler slows later launches."""
+        with self._started(1) as (pair,):
+            for series, comparison in with_progress(items, "Tracing kernels"):
+                with contextlib.suppress(WorkerError):  # the verdict stands without a cause
+                    traces = []
+                    for worker in pair:
+                        self._submit_open(worker, series)
+                        worker.result(self._timeout(series))
+                        traces.append(worker.call(f"{_SERIES}:trace", self._timeout(series)))
+                    comparison.causes = kernel_changes(*traces)
+
+    @contextlib.contextmanager
+    def _started(self, count: int) -> Iterator[list[Pair]]:
+        """All at once: a CUDA context takes a second to make, and disturbs whatever is being timed."""
+        with contextlib.ExitStack() as stack:
+            base, head = self.environments
+            pairs = [
+                (stack.enter_context(base.worker()), stack.enter_context(head.worker())) for _ in range(count)
+            ]
+            workers = [worker for pair in pairs for worker in pair]
+            for worker in workers:
+                worker.submit(f"{_SERIES}:warm_up")
+            for worker in workers:
+                self._card = worker.result(_START_TIMEOUT)
+            if self._card and (state := nvml.wait_until_idle(self._card)):
+                raise PerftrackError(
+                    f"The card is too busy to judge: other work keeps it {state.utilization_percent}% used."
+                )
+            yield pairs
+
+    def _check_clocks(self) -> None:
+        state = nvml.card_state(self._card) if self._card else None
+        if state and state.throttled_by:
+            raise PerftrackError(
+                f"The card is throttled ({', '.join(state.throttled_by)}), so times mislead."
+            )
+
+    def _compare(
+        self, pair: Pair, series: SeriesId, comparison: Comparison, confirming: bool, order: tuple[int, int]
+    ) -> None:
+        def absent(side: int, why: str) -> None:
+            setattr(comparison, _SIDES[side], why)
+
+        def attempt(side: int) -> Any:
+            try:
+                return pair[side].result(self._timeout(series))
+            except WorkerError as error:
+                absent(side, str(error))
+                return None
+
+        for side in order:
+            if not series.on_device:
+                pair[side].close()  # a plain benchmark expects a process of its own
+            self._submit_open(pair[side], series)
+        for side in order:
+            if attempt(side) is False:
+                absent(side, "skipped")
+
+        timed = series.on_device and comparison.kind == "time"
+        samples: tuple[list[float], list[float]] = ([], [])
+        turns = (*order, *order[::-1]) * (2 if confirming else 1) if timed else order
+        for side in turns:
+            # A side with no partner still runs once, to show that it works.
+            if getattr(comparison, _SIDES[side]) is None and (comparison.comparable or not samples[side]):
+                pair[side].submit(f"{_SERIES}:sample", count=4)
+                taken = attempt(side)
+                if taken == []:
+                    absent(side, "skipped")
+                samples[side].extend(taken or ())
+        if comparison.comparable:
+            base, head = map(statistics.median, samples)
+            (comparison.confirming if confirming else comparison.screening).append((base, head))
+
+    def _submit_open(self, worker: Worker, series: SeriesId) -> None:
+        worker.submit(
+            f"{_SERIES}:open_series", benchmark_dir=self.benchmark_dir, benchmark_id=series.runner_id
+        )
+
+    def _timeout(self, series: SeriesId) -> float:
+        return float(series.benchmark.get("timeout") or self.default_timeout)

@@ -1,0 +1,59 @@
+"""Inference over process pairs.
+
+Repeats within one process share its memory placement and its clocks, so they are not independent. Each
+pair of fresh processes gives one number, the log of head's median over base's, and only those are counted.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from scipy.special import stdtrit
+
+SCREENING_PAIRS = 3
+PAIRS_PER_LOOK = 4
+LOOKS = 4
+FAMILY_ERROR_RATE = 0.05
+"""The most that the chance of any false alarm in one run can be, even with a threshold of zero."""
+
+Finding = Literal["worse", "better", "same", "undecided"]
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Head over base, with its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def estimate(log_ratios: Sequence[float]) -> Ratio:
+    mean, margin = statistics.fmean(log_ratios), _margin(log_ratios, 0.025)
+    return Ratio(math.exp(mean), math.exp(mean - margin), math.exp(min(mean + margin, 700)))
+
+
+def is_suspect(log_ratios: Sequence[float], threshold: float) -> bool:
+    """Whether screening calls for confirmation. Half the threshold, so that noise hides no slowdown."""
+    mean, limit = statistics.fmean(log_ratios), math.log1p(threshold)
+    return mean > limit / 2 or mean < -limit
+
+
+def decide(log_ratios: Sequence[float], threshold: float, series_count: int) -> Finding:
+    """From confirming pairs alone: those that made a series a suspect were picked for being extreme.
+
+    A change must reach the threshold, and differ from zero at a level shared out over every series and look.
+    """
+    mean, limit = statistics.fmean(log_ratios), math.log1p(threshold)
+    if abs(mean) >= limit and abs(mean) > _margin(log_ratios, FAMILY_ERROR_RATE / (series_count * LOOKS)):
+        return "worse" if mean > 0 else "better"
+    ceiling = mean + _margin(log_ratios, 0.01)
+    return "same" if ceiling < limit and mean > -limit else "undecided"
+
+
+def _margin(values: Sequence[float], tail: float) -> float:
+    if len(values) < 2:
+        return math.inf
+    return float(stdtrit(len(values) - 1, 1 - tail)) * statistics.stdev(values) / math.sqrt(len(values))
