@@ -1,4 +1,4 @@
-"""Launch settings of the modulate family."""
+"""Launch settings of the modulate family. `python -m scripts.tuning modulate` finds Hopper's."""
 
 from typing import NamedTuple
 
@@ -19,12 +19,47 @@ class Tile(NamedTuple):
     """Backward only: more hide latency, and fewer write fewer partial sums."""
 
 
+# Normalized rows on Hopper: each entry serves the widths up to its key. The forward wants about 16 real
+# elements to a thread; the backward wants loads in flight, which registers alone cannot give it.
+_HOPPER_NORM_FORWARD = {
+    256: Tile(16, 256, 8),
+    512: Tile(4, 512, 4),
+    1024: Tile(4, 1024, 4),
+    1792: Tile(2, 2048, 2),
+    2048: Tile(1, 2048, 4),
+    4096: Tile(1, 4096, 4),
+    6144: Tile(1, 8192, 4),
+    8192: Tile(1, 8192, 8),
+}
+_HOPPER_NORM_BACKWARD = {
+    256: Tile(32, 256, 16, 1, 1),
+    512: Tile(8, 512, 4, 3, 2),
+    1024: Tile(4, 1024, 4, 3, 2),
+    1280: Tile(2, 2048, 4, 5, 4),
+    1792: Tile(2, 2048, 4, 3, 2),
+    2048: Tile(4, 2048, 8, 3, 2),
+    3072: Tile(1, 4096, 4, 3, 2),
+    4096: Tile(2, 4096, 8, 3, 1),
+    8192: Tile(1, 8192, 8, 3, 1),
+}
+
+
 def forward_tile(target: Target, dim: int, norm: bool) -> Tile:
-    return _portable_tile(dim, norm)
+    if not target.hopper or dim <= 128:
+        return _portable_tile(dim, norm)
+    return _for_width(_HOPPER_NORM_FORWARD, dim) if norm and dim <= WIDEST_ROW else Tile(16, 128, 8)
 
 
 def backward_tile(target: Target, dim: int, norm: bool) -> Tile:
-    return _portable_tile(dim, norm)
+    if not target.hopper or dim <= 128:
+        return _portable_tile(dim, norm)
+    if dim <= (WIDEST_ROW if norm else 512):
+        return _for_width(_HOPPER_NORM_BACKWARD, dim)
+    return Tile(2, 1024, 4, stages=5 if dim % 1024 else 3, programs_per_sm=2)
+
+
+def _for_width(tiles: dict[int, Tile], dim: int) -> Tile:
+    return next(tile for widest, tile in tiles.items() if dim <= widest)
 
 
 def _portable_tile(dim: int, norm: bool) -> Tile:

@@ -1,0 +1,1 @@
+"""Offline searches for launch settings. Run `python -m scripts.tuning FAMILY` on a GPU."""

@@ -1,0 +1,53 @@
+"""Tiles of the modulate kernels. The baseline is a copy of the same bytes."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+
+from perfkernels._runtime.launch import next_power_of_2
+from perfkernels.modulate import _launch
+from perfkernels.modulate._configs import Tile
+from perftrack.measure.ceilings import copy_call
+from scripts.tuning.search import Search
+
+_WIDTHS = {False: (1152, 2048), True: (256, 512, 768, 1024, 1152, 1536, 2048, 3072, 4096, 5120, 8192)}
+
+
+def searches() -> Iterator[Search]:
+    for norm, backward in itertools.product((False, True), repeat=2):
+        direction = "backward" if backward else "forward"
+        shapes = [(32, 2**21 // dim, dim) for dim in _WIDTHS[norm]] + [(8, 512, 1024), (1, 1024, 2048)]
+        for shape in shapes:
+            yield Search(
+                f"{'norm' if norm else 'plain'} {direction} {shape}",
+                f"perfkernels.modulate._configs.{direction}_tile",
+                list(_tiles(shape[2], norm, backward)),
+                functools.partial(_make_call, shape, norm, backward),
+                functools.partial(copy_call, shape[0] * shape[1] * shape[2] * 2 * (3 if backward else 2)),
+            )
+
+
+def _tiles(dim: int, norm: bool, backward: bool) -> Iterator[Tile]:
+    widths = [next_power_of_2(dim)] if norm else [128, 256, 1024]
+    for columns, warps, per_thread in itertools.product(widths, (1, 2, 4, 8, 16), (8, 16, 32, 64)):
+        tokens = warps * 32 * per_thread // columns
+        if not tokens or (not norm and warps not in (4, 8)):
+            continue
+        if not backward:
+            yield Tile(tokens, columns, warps)
+        elif per_thread <= (32 if norm else 16) and warps >= 4:
+            for stages, resident_warps in itertools.product((1, 3, 5), (8, 16, 32, 64)):
+                if resident_warps >= warps:
+                    yield Tile(tokens, columns, warps, stages, resident_warps // warps)
+
+
+def _make_call(shape: tuple[int, int, int], norm: bool, backward: bool, device: str) -> Callable[[], object]:
+    fill = torch.randn if device == "cuda" else torch.empty
+    x, dy = (fill(shape, dtype=torch.bfloat16, device=device) for _ in range(2))
+    scale = fill((shape[0], 1, shape[2]), dtype=x.dtype, device=device)
+    if not backward:
+        return functools.partial(_launch.forward, x, scale, scale, 1e-6 if norm else None, x.dtype, True)
+    stats = fill((*shape[:2], 2), device=device) if norm else None
+    return functools.partial(_launch.backward, dy, x, scale, stats, scale.shape, scale.dtype)
