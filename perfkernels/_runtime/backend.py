@@ -12,7 +12,8 @@ from typing import Any, TypeVar, cast
 import torch
 
 # Triton reads this once too, when a kernel is defined.
-INTERPRET = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+_INTERPRETER_IS_ON = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+TRITON_ON_CPU = _INTERPRETER_IS_ON
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _plan_caches: list[Any] = []
@@ -26,9 +27,14 @@ class Target:
     hopper: bool
     multiprocessors: int
 
+    @property
+    def launches_early(self) -> bool:
+        """Whether a launch can overlap the end of the one before. The interpreter has no such thing."""
+        return self.hopper and not _INTERPRETER_IS_ON
+
 
 def uses_triton(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda or (INTERPRET and tensor.is_cpu)
+    return tensor.is_cuda or (TRITON_ON_CPU and tensor.is_cpu)
 
 
 def is_traced(tensor: torch.Tensor) -> bool:

@@ -30,6 +30,9 @@ class Launch:
 
     `kernel[grid](...)` works out anew on every call which binary fits its arguments. Here the binary is
     looked up by the tensors' dtypes alone, so integer scalars must be typed and not specialized.
+
+    A kernel with a true constant EARLY is set up while the kernel before it drains, and must call
+    `gdc_wait` before it touches memory.
     """
 
     def __init__(
@@ -37,7 +40,7 @@ class Launch:
     ) -> None:
         self.kernel = kernel
         self.programs = programs
-        self.options = {"num_warps": warps}
+        self.options = {"num_warps": warps, "launch_pdl": constants.get("EARLY", False)}
         values = [constants[name] for name in kernel.arg_names[len(kernel.arg_names) - len(constants) :]]
         self.fixed_arguments = (*scalars, *values)
         self._binaries = _binaries[kernel.fn, warps, *values]

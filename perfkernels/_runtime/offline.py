@@ -33,7 +33,7 @@ def compile_only(capability: int) -> Iterator[dict[str, Any]]:
         binaries[binary.hash] = binary
 
     with (
-        mock.patch.object(backend, "INTERPRET", True),  # sends CPU tensors down the Triton path
+        mock.patch.object(backend, "TRITON_ON_CPU", True),
         mock.patch.object(launch.Launch, "__call__", compile_launch),
         contextlib.nullcontext() if capability == 90 else backend.force_portable(),
     ):

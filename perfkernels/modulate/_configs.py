@@ -58,6 +58,11 @@ def backward_tile(target: Target, dim: int, norm: bool) -> Tile:
     return Tile(2, 1024, 4, stages=5 if dim % 1024 else 3, programs_per_sm=2)
 
 
+def partials_tile(target: Target) -> Tile:
+    """One warp, so that the sum needs no shared memory and no barrier."""
+    return Tile(32, 32, 1)
+
+
 def _for_width(tiles: dict[int, Tile], dim: int) -> Tile:
     return next(tile for widest, tile in tiles.items() if dim <= widest)
 

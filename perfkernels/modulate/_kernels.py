@@ -7,6 +7,7 @@ before, `row_statistics` or `row_gradient_means`.
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 # Nothing that changes with the batch size or the length may select a binary.
 _SIZES = [
@@ -73,7 +74,7 @@ def modulate_backward(
     tokens: tl.int64, chunks: tl.int32, chunk_tokens: tl.int32, x_batch: tl.int64, x_token: tl.int64,
     scale_batch: tl.int64, scale_token: tl.int64, dy_batch: tl.int64, dy_token: tl.int64,
     DIM: tl.constexpr, ALIGN: tl.constexpr, SCALE_PER_TOKEN: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One program owns some columns of a chunk of one batch's tokens.
 
@@ -82,6 +83,8 @@ def modulate_backward(
     """
     batch, chunk, columns = _locate(chunks, DIM, BLOCK_D)
     first = chunk * chunk_tokens
+    if EARLY:
+        gdc_wait()
     if not SCALE_PER_TOKEN:
         gain = 1 + _load(scale_ptr, batch * scale_batch, columns, columns < DIM, ALIGN)
     dscale = tl.zeros((BLOCK_T, BLOCK_D), tl.float32)
@@ -134,10 +137,12 @@ def _sum_group(partials_ptr, out_ptr, group, count, columns, DIM: tl.constexpr, 
 @triton.jit(do_not_specialize=_SIZES)
 def sum_partials(
     partials_ptr, dscale_ptr, dshift_ptr, parts: tl.int32, scale_groups: tl.int32, shift_groups: tl.int32,
-    DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One program owns some columns of one row of dscale or dshift, and adds in a fixed order."""
     group, _, columns = _locate(1, DIM, BLOCK_D)
+    if EARLY:
+        gdc_wait()
     if group < scale_groups:
         _sum_group(partials_ptr, dscale_ptr, group, parts // scale_groups, columns, DIM, BLOCK_P)
     else:

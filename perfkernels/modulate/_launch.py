@@ -14,7 +14,6 @@ Sizes = tuple[int, ...]
 # With fewer tokens than this to a program, its partial sums outweigh its input.
 _FEWEST_CHUNK_TOKENS = 8
 _WIDE_ROW_BLOCK = 4096
-_PARTIALS_TILE = 32, 64
 
 
 def forward(
@@ -155,16 +154,24 @@ def _plan_backward(
         BLOCK_T=tile.tokens,
         BLOCK_D=tile.columns,
         STAGES=tile.stages,
+        EARLY=target.launches_early,
     )
     means = sums = None
     if norm and column_tiles > 1:
         means = _wide_rows(_kernels().row_gradient_means, shape, align, tuple(strides))
     groups = [sizes[0] if sizes[1] == 1 else 0 for sizes in (scale_shape, shift_shape)]
     if any(groups):
-        parts, columns = _PARTIALS_TILE
-        programs = sum(groups) * ceil_div(dim, columns)
-        scalars = (batch * chunks, *groups)
-        sums = Launch(_kernels().sum_partials, programs, scalars, 4, DIM=dim, BLOCK_P=parts, BLOCK_D=columns)
+        parts, columns, warps, *_ = _configs.partials_tile(target)
+        sums = Launch(
+            _kernels().sum_partials,
+            sum(groups) * ceil_div(dim, columns),
+            (batch * chunks, *groups),
+            warps,
+            DIM=dim,
+            BLOCK_P=parts,
+            BLOCK_D=columns,
+            EARLY=target.launches_early,
+        )
     return _BackwardPlan(means, gradients, sums, batch * chunks * 2 * dim)
 
 

@@ -27,6 +27,14 @@ def searches() -> Iterator[Search]:
                 functools.partial(_make_call, shape, norm, backward),
                 functools.partial(copy_call, shape[0] * shape[1] * shape[2] * 2 * (3 if backward else 2)),
             )
+    for shape in ((32, 1024, 2048), (8, 512, 1024), (1, 1024, 2048), (1, 128, 768)):
+        yield Search(
+            f"partials {shape}",
+            "perfkernels.modulate._configs.partials_tile",
+            [Tile(*sizes) for sizes in itertools.product((8, 16, 32, 64), (16, 32, 64, 128), (1, 2, 4))],
+            functools.partial(_make_call, shape, True, True),
+            functools.partial(copy_call, shape[0] * shape[1] * shape[2] * 2 * 3),
+        )
 
 
 def _tiles(dim: int, norm: bool, backward: bool) -> Iterator[Tile]:
