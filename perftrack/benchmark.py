@@ -13,6 +13,7 @@ import torch
 
 from perftrack.errors import ToleranceError
 from perftrack.measure.device import current_device, exclusive, on_gpu
+from perftrack.measure.state import seed
 from perftrack.workload import Mode, Workload
 
 if TYPE_CHECKING:
@@ -144,7 +145,7 @@ class KernelBenchmark(DeviceBenchmark, abc.ABC):
         self.workload = Workload(self.kernel(), self.arguments)
 
     def make_inputs(self, shape: Shape) -> None:
-        torch.manual_seed(0)
+        seed()
         self.shape = shape
         self.arguments = tuple(self.inputs(**shape))
 

@@ -32,10 +32,10 @@ class Workload:
             return Call(forward if wall else torch.no_grad()(forward))
         leaves, gradient = list(self._leaves.values()), self._output_gradient
         if mode == "step":
-            return Call(lambda: torch.autograd.grad(_first(forward()), leaves, gradient))
+            return Call(lambda: _backward(_first(forward()), leaves, gradient))
         pending: list[torch.Tensor] = []
         return Call(
-            run=lambda: torch.autograd.grad(pending.pop(), leaves, gradient),
+            run=lambda: _backward(pending.pop(), leaves, gradient),
             prepare=lambda: pending.append(_first(forward())),
         )
 
@@ -84,6 +84,13 @@ def as_cuda_graph(call: Call) -> Call:
 
     prepare = capture(call.prepare) if call.prepare else None
     return Call(capture(call.run), prepare)
+
+
+def _backward(output: torch.Tensor, leaves: list[torch.Tensor], gradient: torch.Tensor) -> object:
+    # On the calling thread. A model wakes autograd's thread once for its whole backward, and in a
+    # virtual machine that takes several times as long as a small kernel's step.
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(output, leaves, gradient)
 
 
 def _first(returned: Any) -> torch.Tensor:

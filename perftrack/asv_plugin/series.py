@@ -5,10 +5,12 @@ import io
 import json
 import math
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from asv_runner._aux import SpecificImporter
 from asv_runner.benchmarks.mark import SkipNotImplemented
 from asv_runner.discovery import get_benchmark_from_name, list_benchmarks
 from asv_runner.run import _run
@@ -40,6 +42,7 @@ def kernel_classes(benchmark_dir: str) -> list[type[KernelBenchmark]]:
 def run(arguments: list[str], cwd: str) -> None:
     """What asv would start a process for."""
     benchmark_types.register()
+    _drop_spare_importers()
     with contextlib.chdir(cwd), _keeping_affinity(), clean_slate():
         _run(arguments)
 
@@ -133,7 +136,13 @@ def trace() -> list[Kernel]:
 
 def _load(benchmark_dir: str, benchmark_id: str) -> Any:
     benchmark_types.register()
+    _drop_spare_importers()
     return get_benchmark_from_name(benchmark_dir, benchmark_id)
+
+
+def _drop_spare_importers() -> None:
+    """asv_runner adds one for every series that it loads."""
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, SpecificImporter)]
 
 
 @contextlib.contextmanager

@@ -4,12 +4,12 @@ import functools
 import importlib
 import math
 import os
-import statistics
 from collections.abc import Callable
 
 import torch
 
 from perftrack import DeviceBenchmark
+from perftrack.measure.averages import midmean
 from perftrack.measure.device import current_device, on_gpu, synchronize
 from perftrack.measure.timers import Call, alternate, make_timer
 
@@ -39,9 +39,13 @@ def _random(rows: int) -> torch.Tensor:
     )
 
 
-def _call(operation: int, rows: int, allocated_rows: int) -> Callable[[], object]:
-    x = _random(allocated_rows)
-    return functools.partial(_OPERATIONS[operation], x[:rows], torch.empty_like(x)[:rows])
+def _buffers(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    x = _random(rows)
+    return x, torch.empty_like(x)
+
+
+def _call(operation: int, rows: int, buffers: tuple[torch.Tensor, ...] | None = None) -> Callable[[], object]:
+    return functools.partial(_OPERATIONS[operation], *(buffer[:rows] for buffer in buffers or _buffers(rows)))
 
 
 def _spread(case: int, cases: int, fewest: int, most: int) -> int:
@@ -49,29 +53,29 @@ def _spread(case: int, cases: int, fewest: int, most: int) -> int:
 
 
 def _planted_rows(case: int) -> int:
-    """From about 55 µs to 300 µs on a Hopper card."""
+    """From about 55 µs on an H200, or 75 µs on an H100, to four times that."""
     return _spread(case, _PLANTED, 56_000, 200_000) if on_gpu() else 200
 
 
-def _planted_call(case: int, rows: int) -> Callable[[], object]:
-    # No matmul: its time moves in steps of a whole wave. Both sides allocate alike.
-    return _call(case % 3, rows, 4 * _planted_rows(case) if not on_gpu() else _planted_rows(case) * 5 // 4)
+def _planted_calls(case: int) -> Callable[[int], Callable[[], object]]:
+    """The call for any number of rows, on buffers that are alike on both sides."""
+    buffers = _buffers(int(_planted_rows(case) * (1.25 if on_gpu() else 4)))
+    # No matmul: its time moves in steps of a whole wave.
+    return lambda rows: _call(case % 3, rows, buffers)
 
 
 def size_slowdowns(slowdown: float) -> list[tuple[int, int, float, float]]:
     """For each planted case: its rows before and after, its seconds, and the ratio that they measure."""
     sized = []
     for case in range(_PLANTED):
-        rows = _planted_rows(case)
-        before, extra = make_timer(Call(_planted_call(case, rows))), slowdown * rows
-        for attempt in range(3):
+        rows, call_on = _planted_rows(case), _planted_calls(case)
+        before, extra = make_timer(Call(call_on(rows))), slowdown * rows
+        for _ in range(2):
             more_rows = rows + math.ceil(extra)
-            samples = alternate(
-                {"before": before, "after": make_timer(Call(_planted_call(case, more_rows)))}, 41
-            )
-            seconds, after = map(statistics.median, samples.values())
-            if attempt < 2:  # a call has a fixed cost too, so time is not in proportion to rows
-                extra *= min(max(slowdown / max(after / seconds - 1, 1e-9), 0.7), 1.4)
+            samples = alternate({"before": before, "after": make_timer(Call(call_on(more_rows)))}, 80)
+            seconds, after = map(midmean, samples.values())
+            # A call has a fixed cost too, so its time is not in proportion to its rows.
+            extra *= min(max(slowdown / max(after / seconds - 1, 1e-9), 0.7), 1.4)
         sized.append((rows, more_rows, seconds, after / seconds))
     return sized
 
@@ -82,7 +86,7 @@ class Unchanged(DeviceBenchmark):
 
     def setup(self, case: int) -> None:
         rows = _spread(case, len(self.params[0]), 16, 100_000 if on_gpu() else 100)
-        self.call = _call(case % len(_OPERATIONS), rows, rows)
+        self.call = _call(case % len(_OPERATIONS), rows)
 
     def time_call(self, case: int) -> None:
         self.call()
@@ -95,7 +99,7 @@ class UnchangedWall(DeviceBenchmark):
     def setup(self, case: int) -> None:
         if case >= _WALL:
             raise NotImplementedError("too few series for one in twenty to be wall time")
-        self.call = _call(case % len(_OPERATIONS), 16, 16)
+        self.call = _call(case % len(_OPERATIONS), 16)
 
     def time_wall_call(self, case: int) -> None:
         self.call()
@@ -106,7 +110,7 @@ class Planted(DeviceBenchmark):
     param_names = ["case"]
 
     def setup(self, case: int) -> None:
-        self.call = _planted_call(case, importlib.import_module("planted").ROWS[case])
+        self.call = _planted_calls(case)(importlib.import_module("planted").ROWS[case])
 
     def time_call(self, case: int) -> None:
         self.call()
@@ -120,7 +124,7 @@ class _Tiny:
     param_names = ["case"]
 
     def setup(self, case: int) -> None:
-        self.call = _call(0, 16, 16)
+        self.call = _call(0, 16)
 
     def time_a_first(self, case: int) -> None:
         self.call()

@@ -1,7 +1,6 @@
 """Measures series in pairs of fresh processes, base and head taking turns on the device."""
 
 import contextlib
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from perftrack.errors import PerftrackError
 from perftrack.explain import kernel_changes
 from perftrack.gate.verdict import Comparison
 from perftrack.measure import nvml
+from perftrack.measure.averages import midmean
 from perftrack.progress import with_progress
 from perftrack.worker.client import Worker, WorkerError
 
@@ -117,7 +117,7 @@ class PairRunner:
                     absent(side, "skipped")
                 samples[side].extend(taken or ())
         if comparison.comparable:
-            base, head = map(statistics.median, samples)
+            base, head = map(midmean, samples)
             (comparison.confirming if confirming else comparison.screening).append((base, head))
 
     def _submit_open(self, worker: Worker, series: SeriesId) -> None:

@@ -1,7 +1,7 @@
 """Inference over process pairs.
 
 Repeats within one process share its memory placement and its clocks, so they are not independent. Each
-pair of fresh processes gives one number, the log of head's median over base's, and only those are counted.
+pair of fresh processes gives one number, the log of head's time over base's, and only those are counted.
 """
 
 import math

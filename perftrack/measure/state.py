@@ -10,6 +10,13 @@ import torch
 from perftrack.measure.device import on_gpu
 
 
+def seed() -> None:
+    # torch.manual_seed also queues a call, with a stack trace, for every backend that is absent.
+    torch.default_generator.manual_seed(0)
+    if on_gpu():
+        torch.cuda.manual_seed(0)
+
+
 @contextlib.contextmanager
 def clean_slate() -> Iterator[None]:
     """Start from a fixed seed, then put back torch's switches and the environment and release memory."""
@@ -19,7 +26,7 @@ def clean_slate() -> Iterator[None]:
     precision, deterministic = torch.get_float32_matmul_precision(), torch._C._get_deterministic_algorithms()
     cudnn_switches = cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32
     device = torch.get_default_device()
-    torch.manual_seed(0)
+    seed()
     try:
         yield
     finally:

@@ -12,6 +12,7 @@ from typing import Protocol
 import torch
 
 from perftrack.errors import PerftrackError
+from perftrack.measure.averages import midmean
 from perftrack.measure.device import exclusive, on_gpu, synchronize
 
 # Only sizes the hold; whether the hold was long enough is checked for every sample.
@@ -158,7 +159,7 @@ def hold_stream_and_flush(seconds: float) -> None:
 def event_overhead() -> float:
     """What a pair of events reads with nothing between them."""
     empty = DeviceTimer(Call(lambda: None))
-    return statistics.median(empty.between_events() for _ in range(31))
+    return midmean([empty.between_events() for _ in range(200)])
 
 
 @functools.cache
