@@ -21,3 +21,10 @@ def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     return wrapper
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python prologue, which is a third of its cost and serves torch.func."""
+    direct = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    transforming = torch._C._are_functorch_transforms_active
+    return lambda *arguments: function.apply(*arguments) if transforming() else direct(*arguments)

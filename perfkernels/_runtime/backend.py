@@ -18,6 +18,8 @@ TRITON_ON_CPU = _INTERPRETER_IS_ON
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _plan_caches: list[Any] = []
 _portable = False
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None))
+_MOST_PLANS = 1024
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,9 @@ def uses_triton(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda or (TRITON_ON_CPU and tensor.is_cpu)
 
 
-def is_traced(tensor: torch.Tensor) -> bool:
+def is_traced(*tensors: torch.Tensor | None) -> bool:
     """Whether the call has to go through its custom op. Eager calls skip the dispatcher, which is slow."""
-    return torch.compiler.is_compiling() or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+    return torch.compiler.is_compiling() or any(type(tensor) not in _PLAIN_TYPES for tensor in tensors)
 
 
 def target_of(device: torch.device) -> Target:
@@ -64,9 +66,36 @@ def import_kernels(module: str) -> ModuleType:
 
 def plan_cache(function: _Function) -> _Function:
     """Remember the launches worked out for a layout. Bounded, since lengths may differ on every call."""
-    cached = functools.lru_cache(maxsize=1024)(function)
+    cached = functools.lru_cache(maxsize=_MOST_PLANS)(function)
     _plan_caches.append(cached)
     return cast(_Function, cached)
+
+
+class CheckedCalls(dict[tuple[Any, ...] | None, Any]):
+    """Plans by `signature`. A call like one that has passed its checks needs none."""
+
+    def __init__(self) -> None:
+        self.cache_clear = self.clear
+        _plan_caches.append(self)
+
+    def remember(self, key: tuple[Any, ...] | None, plan: Any) -> None:
+        if len(self) >= _MOST_PLANS:
+            self.clear()
+        if key is not None:
+            self[key] = plan
+
+
+def signature(settings: object, *tensors: Any) -> tuple[Any, ...] | None:
+    """All that checks and plans may depend on. None under torch.compile, and for what is no dense tensor."""
+    if torch.compiler.is_compiling():
+        return None
+    key = [settings]
+    try:
+        for tensor in tensors:
+            key += type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    except (AttributeError, RuntimeError):
+        return None
+    return tuple(key)
 
 
 def clear_plans() -> None:

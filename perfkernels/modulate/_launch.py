@@ -16,29 +16,53 @@ _FEWEST_CHUNK_TOKENS = 8
 _WIDE_ROW_BLOCK = 4096
 
 
+class ForwardPlan(NamedTuple):
+    modulate: Launch
+    statistics: Launch | None
+    shapes: tuple[Sizes, Sizes, Sizes]
+    """Of x, scale and shift."""
+    stats_shape: Sizes | None
+    output_options: dict[str, Any]
+
+    def run(self, x: Tensor, scale: Tensor, shift: Tensor, save_stats: bool) -> tuple[Tensor, Tensor | None]:
+        """The tensors may be of any rank, if they lie in memory as those that the plan was made for."""
+        y = torch.empty_like(x, **self.output_options)
+        stats = None
+        if self.stats_shape and (save_stats or self.statistics):
+            stats = x.new_empty(self.stats_shape, dtype=torch.float32)
+            if self.statistics:
+                self.statistics(x, stats)
+        self.modulate(x, scale, shift, y, stats)
+        return y, stats
+
+
+def plan_forward(
+    x: Tensor, scale: Tensor, shift: Tensor, eps: float | None, out_dtype: torch.dtype
+) -> ForwardPlan:
+    """The tensors have unit stride in their last dimension."""
+    shape = x.shape
+    launches = _forward_launches(
+        x.device, eps, shape, x.stride(), scale.shape, scale.stride(), shift.shape, shift.stride()
+    )
+    options: dict[str, Any] = {}
+    if out_dtype != x.dtype or not x.is_contiguous():
+        options = {"dtype": out_dtype, "memory_format": torch.contiguous_format}
+    stats_shape = None if eps is None else (shape[0], shape[1], 2)
+    return ForwardPlan(*launches, (shape, scale.shape, shift.shape), stats_shape, options)
+
+
 def forward(
     x: Tensor, scale: Tensor, shift: Tensor, eps: float | None, out_dtype: torch.dtype, save_stats: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The result, and each row's mean and reciprocal deviation if there are any to save."""
-    x, scale, shift = _unit_stride(x), _unit_stride(scale), _unit_stride(shift)
-    shape = x.shape
-    modulate, statistics = _plan_forward(
-        x.device, eps, shape, x.stride(), scale.shape, scale.stride(), shift.shape, shift.stride()
-    )
-    y = torch.empty_like(x, dtype=out_dtype, memory_format=torch.contiguous_format)
-    stats = None
-    if statistics or (save_stats and eps is not None):
-        stats = x.new_empty((shape[0], shape[1], 2), dtype=torch.float32)
-    if statistics:
-        statistics(x, stats)
-    modulate(x, scale, shift, y, stats)
-    return y, stats
+    x, scale, shift = unit_stride(x), unit_stride(scale), unit_stride(shift)
+    return plan_forward(x, scale, shift, eps, out_dtype).run(x, scale, shift, save_stats)
 
 
 def backward(
     dy: Tensor, x: Tensor, scale: Tensor, stats: Tensor | None, shift_shape: Sizes, shift_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    x, scale, dy = _unit_stride(x), _unit_stride(scale), _unit_stride(dy)
+    x, scale, dy = unit_stride(x), unit_stride(scale), unit_stride(dy)
     plan = _plan_backward(
         x.device,
         stats is not None,
@@ -66,7 +90,7 @@ def backward(
     return dx, dscale, dshift
 
 
-def _unit_stride(tensor: Tensor) -> Tensor:
+def unit_stride(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(2) == 1 else tensor.contiguous()
 
 
@@ -82,7 +106,7 @@ def _row_strides(dim: int, *layouts: tuple[Sizes, Sizes]) -> tuple[int, list[int
 
 
 @plan_cache
-def _plan_forward(
+def _forward_launches(
     device: torch.device,
     eps: float | None,
     shape: Sizes,

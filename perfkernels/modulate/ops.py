@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfkernels._runtime.autograd import first_order_only
-from perfkernels._runtime.backend import is_traced, uses_triton
+from perfkernels._runtime.autograd import first_order_only, quick_apply
+from perfkernels._runtime.backend import CheckedCalls, is_traced, signature, uses_triton
 from perfkernels._runtime.checks import check_eps, check_tensor
 from perfkernels.modulate import _launch, reference
 
@@ -30,28 +30,45 @@ def layer_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e
     return _modulate(x, scale, shift, float(eps))
 
 
+_checked_calls = CheckedCalls()
+
+
 def _modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float | None) -> Tensor:
+    autocast = eps is not None and torch.is_autocast_enabled("cuda")
+    key = signature((eps, autocast), x, scale, shift)
+    if key is not None and (plan := _checked_calls.get(key)):
+        return _run(plan, x, scale, shift)
+
     check_tensor("x", x)
     check_tensor("scale", scale, x.device)
     check_tensor("shift", shift, x.device)
     if x.ndim == 0:
         raise ValueError("x must have at least one dimension")
-    scale, shift = _as_rows("scale", scale, x), _as_rows("shift", shift, x)
-    rows = x if x.ndim == 3 else x.reshape(_rows_shape(x.shape))
+    rows = x.reshape(_rows_shape(x.shape)), _as_rows("scale", scale, x), _as_rows("shift", shift, x)
     out_dtype = x.dtype
-    autocast = eps is not None and x.is_cuda and torch.is_autocast_enabled("cuda")
-    if autocast or not out_dtype == scale.dtype == shift.dtype:
+    if (autocast and x.is_cuda) or not out_dtype == scale.dtype == shift.dtype:
         out_dtype = torch.float32
 
     if not uses_triton(x) or x.numel() == 0:
-        y = reference.modulate(rows, scale, shift, eps, out_dtype).contiguous()
-    elif is_traced(x):
-        y = _forward_op(rows, scale, shift, eps, out_dtype)[0]
-    elif torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad or shift.requires_grad):
-        y = _Modulate.apply(rows, scale, shift, eps, out_dtype)
-    else:
-        y = _launch.forward(rows, scale, shift, eps, out_dtype, save_stats=False)[0]
-    return y if rows is x else y.view(x.shape)
+        return reference.modulate(*rows, eps, out_dtype).contiguous().view(x.shape)
+    if is_traced(x, scale, shift):
+        return _forward_op(*rows, eps, out_dtype)[0].view(x.shape)
+    rows = _launch.unit_stride(rows[0]), _launch.unit_stride(rows[1]), _launch.unit_stride(rows[2])
+    plan = _launch.plan_forward(*rows, eps, out_dtype)
+    if not all(map(_same_memory, rows, (x, scale, shift))):
+        return _run(plan, *rows).view(x.shape)
+    _checked_calls.remember(key, plan)
+    return _run(plan, x, scale, shift)
+
+
+def _same_memory(view: Tensor, tensor: Tensor) -> bool:
+    return view.data_ptr() == tensor.data_ptr() and view.numel() == tensor.numel()
+
+
+def _run(plan: _launch.ForwardPlan, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    if torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad or shift.requires_grad):
+        return _apply(x, scale, shift, plan)
+    return plan.run(x, scale, shift, False)[0]
 
 
 def _rows_shape(shape: torch.Size) -> tuple[int, int, int]:
@@ -63,8 +80,6 @@ def _rows_shape(shape: torch.Size) -> tuple[int, int, int]:
 def _as_rows(name: str, modifier: Tensor, x: Tensor) -> Tensor:
     """As (1, 1, D), (B, 1, D) or (B, T, D), where `x` is seen as (B, T, D)."""
     given, full = modifier.shape, x.shape
-    if len(given) == len(full) == 3 and given[0] == full[0] and given[1] == 1 and given[2] == full[2]:
-        return modifier
     shape = tuple(given)
     if len(shape) in (1, 2) and len(shape) < len(full):
         shape = (*shape[:-1], *[1] * (len(full) - len(shape)), shape[-1])
@@ -82,19 +97,28 @@ def _as_rows(name: str, modifier: Tensor, x: Tensor) -> Tensor:
 
 class _Modulate(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, eps: float | None, out_dtype: torch.dtype
-    ) -> Tensor:
-        y, stats = _launch.forward(x, scale, shift, eps, out_dtype, save_stats=True)
+    def forward(ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, plan: _launch.ForwardPlan) -> Tensor:
+        y, stats = plan.run(x, scale, shift, True)
         ctx.save_for_backward(x, scale, stats)
-        ctx.shift_layout = shift.shape, shift.dtype
+        ctx.layout = plan.shapes, shift.shape, shift.dtype
         return y
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        dx, dscale, dshift = _launch.backward(dy, *ctx.saved_tensors, *ctx.shift_layout)
-        return dx, dscale, dshift, None, None
+        x, scale, stats = ctx.saved_tensors
+        (rows, scale_rows, shift_rows), shift_shape, shift_dtype = ctx.layout
+        dx, dscale, dshift = _launch.backward(
+            _shaped(dy, rows), _shaped(x, rows), _shaped(scale, scale_rows), stats, shift_rows, shift_dtype
+        )
+        return _shaped(dx, x.shape), _shaped(dscale, scale.shape), _shaped(dshift, shift_shape), None
+
+
+_apply = quick_apply(_Modulate)
+
+
+def _shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor if tensor.shape == shape else tensor.reshape(shape)
 
 
 @torch.library.custom_op("perfkernels::modulate", mutates_args=())

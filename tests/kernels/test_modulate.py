@@ -173,6 +173,7 @@ def test_same_bits_on_every_call(function):
 @both
 def test_reference_path(function, monkeypatch):
     monkeypatch.setattr(backend, "TRITON_ON_CPU", False)
+    backend.clear_plans()
     inputs = [value.cpu() for value in chunked(2, 6, 64, torch.bfloat16)]
     check(function, *inputs, dy=torch.randn(2, 6, 64).bfloat16())
 
