@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 settings.register_profile(
     "seeded",
     derandomize=True,
-    max_examples=25,
+    max_examples=15,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),

@@ -59,8 +59,8 @@ def backward_tile(target: Target, dim: int, norm: bool) -> Tile:
 
 
 def partials_tile(target: Target) -> Tile:
-    """One warp, so that the sum needs no shared memory and no barrier."""
-    return Tile(32, 32, 1)
+    """Small, since there are as few as 4 partial sums to add in a large batch, and 264 in a batch of 1."""
+    return Tile(16, 32, 2)
 
 
 def _for_width(tiles: dict[int, Tile], dim: int) -> Tile:

@@ -23,6 +23,8 @@ class ForwardPlan(NamedTuple):
     """Of x, scale and shift."""
     stats_shape: Sizes | None
     output_options: dict[str, Any]
+    backward_plans: dict[tuple[Sizes, ...], "BackwardPlan"]
+    """By the strides of dy, x and scale, for those that need no copy."""
 
     def run(self, x: Tensor, scale: Tensor, shift: Tensor, save_stats: bool) -> tuple[Tensor, Tensor | None]:
         """The tensors may be of any rank, if they lie in memory as those that the plan was made for."""
@@ -48,7 +50,7 @@ def plan_forward(
     if out_dtype != x.dtype or not x.is_contiguous():
         options = {"dtype": out_dtype, "memory_format": torch.contiguous_format}
     stats_shape = None if eps is None else (shape[0], shape[1], 2)
-    return ForwardPlan(*launches, (shape, scale.shape, shift.shape), stats_shape, options)
+    return ForwardPlan(*launches, (shape, scale.shape, shift.shape), stats_shape, options, {})
 
 
 def forward(
@@ -59,35 +61,60 @@ def forward(
     return plan_forward(x, scale, shift, eps, out_dtype).run(x, scale, shift, save_stats)
 
 
+class BackwardPlan(NamedTuple):
+    means: Launch | None
+    gradients: Launch
+    sums: Launch | None
+    partials_size: int
+    shift_per_token: bool
+
+    def run(
+        self,
+        dy: Tensor,
+        x: Tensor,
+        scale: Tensor,
+        stats: Tensor | None,
+        shift_shape: Sizes,
+        shift_dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Any rank will do here too."""
+        dx, dscale = _contiguous_like(x), _contiguous_like(scale)
+        if self.shift_per_token:
+            dshift = dy.to(shift_dtype, copy=True, memory_format=torch.contiguous_format).view(shift_shape)
+        elif shift_dtype == scale.dtype and shift_shape == scale.shape:
+            dshift = torch.empty_like(dscale)
+        else:
+            dshift = x.new_empty(shift_shape, dtype=shift_dtype)
+        means = None
+        if self.means and stats is not None:
+            means = torch.empty_like(stats)
+            self.means(x, scale, dy, stats, means)
+        partials = x.new_empty(self.partials_size, dtype=torch.float32) if self.sums else None
+        self.gradients(x, scale, dy, stats, means, dx, dscale, partials)
+        if self.sums:
+            self.sums(partials, dscale, dshift)
+        return dx, dscale, dshift
+
+
+def plan_backward(dy: Tensor, x: Tensor, scale: Tensor, norm: bool, shift_shape: Sizes) -> BackwardPlan:
+    return _backward_launches(
+        x.device, norm, x.shape, x.stride(), scale.shape, scale.stride(), dy.stride(), shift_shape
+    )
+
+
 def backward(
     dy: Tensor, x: Tensor, scale: Tensor, stats: Tensor | None, shift_shape: Sizes, shift_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, scale, dy = unit_stride(x), unit_stride(scale), unit_stride(dy)
-    plan = _plan_backward(
-        x.device,
-        stats is not None,
-        x.shape,
-        x.stride(),
-        scale.shape,
-        scale.stride(),
-        dy.stride(),
-        shift_shape,
+    return plan_backward(dy, x, scale, stats is not None, shift_shape).run(
+        dy, x, scale, stats, shift_shape, shift_dtype
     )
-    dx = torch.empty_like(x, memory_format=torch.contiguous_format)
-    dscale = torch.empty_like(scale, memory_format=torch.contiguous_format)
-    if shift_shape[1] == 1:
-        dshift = x.new_empty(shift_shape, dtype=shift_dtype)
-    else:
-        dshift = dy.to(shift_dtype, copy=True, memory_format=torch.contiguous_format)
-    means = None
-    if plan.means and stats is not None:
-        means = torch.empty_like(stats)
-        plan.means(x, scale, dy, stats, means)
-    partials = x.new_empty(plan.partials_size, dtype=torch.float32) if plan.sums else None
-    plan.gradients(x, scale, dy, stats, means, dx, dscale, partials)
-    if plan.sums:
-        plan.sums(partials, dscale, dshift)
-    return dx, dscale, dshift
+
+
+def _contiguous_like(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous():
+        return torch.empty_like(tensor)  # parsing a keyword costs a third as much again
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
 def unit_stride(tensor: Tensor) -> Tensor:
@@ -140,15 +167,8 @@ def _forward_launches(
     return modulate, _wide_rows(_kernels().row_statistics, shape, align, (*strides[:2], eps))
 
 
-class _BackwardPlan(NamedTuple):
-    means: Launch | None
-    gradients: Launch
-    sums: Launch | None
-    partials_size: int
-
-
 @plan_cache
-def _plan_backward(
+def _backward_launches(
     device: torch.device,
     norm: bool,
     shape: Sizes,
@@ -157,7 +177,7 @@ def _plan_backward(
     scale_stride: Sizes,
     dy_stride: Sizes,
     shift_shape: Sizes,
-) -> _BackwardPlan:
+) -> BackwardPlan:
     batch, tokens, dim = shape
     align, strides = _row_strides(dim, (shape, x_stride), (scale_shape, scale_stride), (shape, dy_stride))
     target = target_of(device)
@@ -196,7 +216,7 @@ def _plan_backward(
             BLOCK_D=columns,
             EARLY=target.launches_early,
         )
-    return _BackwardPlan(means, gradients, sums, batch * chunks * 2 * dim)
+    return BackwardPlan(means, gradients, sums, batch * chunks * 2 * dim, shift_shape[1] > 1)
 
 
 def _wide_rows(kernel: Any, shape: Sizes, align: int, scalars: tuple[float, ...]) -> Launch:

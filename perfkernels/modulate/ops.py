@@ -100,25 +100,31 @@ class _Modulate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, plan: _launch.ForwardPlan) -> Tensor:
         y, stats = plan.run(x, scale, shift, True)
         ctx.save_for_backward(x, scale, stats)
-        ctx.layout = plan.shapes, shift.shape, shift.dtype
+        ctx.layout = plan, shift.shape, shift.dtype
         return y
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, scale, stats = ctx.saved_tensors
-        (rows, scale_rows, shift_rows), shift_shape, shift_dtype = ctx.layout
-        dx, dscale, dshift = _launch.backward(
-            _shaped(dy, rows), _shaped(x, rows), _shaped(scale, scale_rows), stats, shift_rows, shift_dtype
-        )
-        return _shaped(dx, x.shape), _shaped(dscale, scale.shape), _shaped(dshift, shift_shape), None
+        forward, *shift_layout = ctx.layout
+        # Hooks on saved tensors may hand them back with other strides.
+        key = dy.stride(), x.stride(), scale.stride()
+        if plan := forward.backward_plans.get(key):
+            return *plan.run(dy, x, scale, stats, *shift_layout), None
+
+        x_rows, scale_rows, shift_rows = forward.shapes
+        rows = [
+            _launch.unit_stride(t) for t in (dy.reshape(x_rows), x.reshape(x_rows), scale.reshape(scale_rows))
+        ]
+        plan = _launch.plan_backward(rows[0], rows[1], rows[2], stats is not None, shift_rows)
+        if all(map(_same_memory, rows, (dy, x, scale))):
+            forward.backward_plans[key] = plan
+        dx, dscale, dshift = plan.run(rows[0], rows[1], rows[2], stats, *shift_layout)
+        return dx.view(x.shape), dscale.view(scale.shape), dshift, None
 
 
 _apply = quick_apply(_Modulate)
-
-
-def _shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return tensor if tensor.shape == shape else tensor.reshape(shape)
 
 
 @torch.library.custom_op("perfkernels::modulate", mutates_args=())

@@ -11,6 +11,7 @@ def seeded_and_poisoned():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["hopper", "portable"])

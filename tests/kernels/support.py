@@ -13,6 +13,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 # Inductor needs a C++ compiler and half a minute on a CPU, and adds nothing around a custom op.
 COMPILE_BACKEND = "inductor" if DEVICE == "cuda" else "aot_eager"
+# These take tens of gigabytes, so parallel runs give them all to one process.
+huge = pytest.mark.xdist_group("huge")
 
 
 def randn(*shape, dtype=torch.float32):

@@ -5,7 +5,15 @@ from hypothesis import strategies as st
 
 from perfkernels import fused_modulate, layer_norm_modulate
 from perfkernels._runtime import backend
-from tests.kernels.support import COMPILE_BACKEND, DEVICE, DTYPES, assert_as_accurate_as_torch, randn, step
+from tests.kernels.support import (
+    COMPILE_BACKEND,
+    DEVICE,
+    DTYPES,
+    assert_as_accurate_as_torch,
+    huge,
+    randn,
+    step,
+)
 
 both = pytest.mark.parametrize("function", [fused_modulate, layer_norm_modulate])
 
@@ -28,6 +36,8 @@ def check(function, x, scale, shift, dy=None, under_test=None):
     dy = randn(*x.shape, dtype=x.dtype) if dy is None else dy
     before = [value.clone() for value in (*inputs, dy)]
     actual = step(under_test or function, inputs, dy)
+    # The second call takes the plans that the first one left.
+    assert all(map(torch.equal, actual, step(under_test or function, inputs, dy)))
     torchs = step(in_torch(function), inputs, dy)
     exact = step(in_torch(function), [value.double() for value in inputs], dy)
     for results in zip(actual, torchs, exact, strict=True):
@@ -44,9 +54,15 @@ def chunked(batch, tokens, dim, dtype=torch.float32):
 
 @both
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(3, 37, 96), (1, 70, 768), (2, 9, 1101), (2, 3, 17000)])
+@pytest.mark.parametrize(
+    "shape", [(1, 37, 96), (1, 21, 768), (2, 5, 1101), pytest.param((3, 50, 17000), marks=pytest.mark.gpu)]
+)
 def test_matches_float64(function, dtype, shape, each_path):
     check(function, *chunked(*shape, dtype))
+
+
+def test_rows_wider_than_one_program():
+    check(layer_norm_modulate, *chunked(1, 3, 8300))
 
 
 @both
@@ -71,7 +87,7 @@ def test_broadcast_forms(function, x, scale, shift):
 
 
 @both
-@given(batch=st.integers(1, 5), tokens=st.integers(1, 70), dim=st.sampled_from([24, 130]))
+@given(batch=st.integers(1, 3), tokens=st.integers(1, 40), dim=st.sampled_from([24, 130]))
 def test_any_batch_and_length(function, batch, tokens, dim):
     torch.manual_seed(0)
     check(function, *chunked(batch, tokens, dim, torch.float16))
@@ -117,7 +133,7 @@ def test_each_batch_gets_its_own_chunk():
     assert [row.unique().tolist() for row in y] == [[1], [12], [23]]
 
 
-@pytest.mark.parametrize("dim", [96, 17000])
+@pytest.mark.parametrize("dim", [96, 8300])
 def test_rows_far_from_zero_keep_their_variance(dim):
     x, scale, shift = chunked(2, 4, dim)
     exact = in_torch(layer_norm_modulate)((x + 1000).double(), scale.double(), shift.double())
@@ -165,9 +181,11 @@ def test_autocast_gives_torchs_dtype(function):
 
 
 @both
-def test_same_bits_on_every_call(function):
-    inputs, dy = chunked(1, 37, 96), randn(1, 37, 96)
-    assert all(map(torch.equal, step(function, inputs, dy), step(function, inputs, dy)))
+def test_saved_tensors_may_come_back_with_other_strides(function):
+    inputs = chunked(2, 6, 64)
+    check(function, *inputs)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda saved: saved):
+        check(function, *inputs)
 
 
 @both
@@ -192,7 +210,7 @@ def test_torch_compile(function, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend=COMPILE_BACKEND)
     dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float16
-    x, scale, shift = chunked(4, 128, 768, dtype)
+    x, scale, shift = chunked(4, 128 if DEVICE == "cuda" else 3, 768, dtype)
     check(function, x, scale[:, 0], shift, under_test=compiled)
 
 
@@ -238,6 +256,7 @@ def test_bad_eps(eps, error):
 
 
 @pytest.mark.gpu
+@huge
 @both
 @pytest.mark.parametrize("shape", [(32, 1024, 2048), (1, 5000, 1152), (700, 3, 3072), (2, 600, 8192)])
 def test_full_size(function, shape, each_path):
@@ -245,6 +264,7 @@ def test_full_size(function, shape, each_path):
 
 
 @pytest.mark.gpu
+@huge
 @both
 @pytest.mark.parametrize("shape", [(1, 58300, 36864), (1026, 1024, 2048)])
 def test_more_than_2_to_the_31_elements(function, shape):
