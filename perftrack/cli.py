@@ -115,9 +115,9 @@ def bench(
 
 @app.command()
 def calibrate(
-    runs: Annotated[int, typer.Option(min=0, help="Runs of the gate.")] = 10,
-    unchanged: Annotated[int, typer.Option(min=1, help="Unchanged series in each run.")] = 300,
-    planted: Annotated[int, typer.Option(min=1, help="Slowed series in each run.")] = 20,
+    runs: Annotated[int, typer.Option(min=0, help="Runs of the gate.")] = 4,
+    unchanged: Annotated[int, typer.Option(min=1, help="Unchanged series in each run.")] = 750,
+    planted: Annotated[int, typer.Option(min=1, help="Slowed series in each run.")] = 25,
     slowdown: Annotated[
         float | None, typer.Option(metavar="PERCENT", min=0, max=100, help="Default: 1.25 thresholds.")
     ] = None,

@@ -13,6 +13,7 @@ from asv_runner.benchmarks.track import TrackBenchmark
 
 from perftrack.benchmark import DeviceBenchmark, KernelBenchmark
 from perftrack.measure.memory import peak_bytes
+from perftrack.measure.state import seed
 from perftrack.measure.timers import Call, Timer, make_timer, take_samples
 from perftrack.measure.trace import trace_kernels
 from perftrack.store.sidefile import to_json
@@ -46,6 +47,10 @@ class OnDevice:
     def kernel_benchmark(self) -> KernelBenchmark | None:
         instance = self.func.__self__
         return instance if isinstance(instance, KernelBenchmark) else None
+
+    def do_setup(self) -> bool:
+        seed()
+        return bool(super().do_setup())  # type: ignore[misc]
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return _get_first_attr(self._attr_sources, name, default)

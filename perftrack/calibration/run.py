@@ -21,6 +21,8 @@ from perftrack.text import quantity
 from perftrack.worker.client import Worker
 
 _COMPARED = r"\.(Unchanged|UnchangedWall|Planted)\."
+# Every planted series, and one unchanged series in five: asv's false alarms need no more to show.
+_COMPARED_BY_ASV = r"\.Planted\.|\.Unchanged(Wall)?\..*[05]\)"
 _CONFIG = {
     "version": 1,
     "project": "planted",
@@ -58,7 +60,7 @@ def calibrate(
         if runs:
             yield from _gate_findings(folder, runs)
         if stock_runs:
-            yield from _stock_findings(folder, stock_runs, threshold, unchanged, planted)
+            yield from _stock_findings(folder, stock_runs, threshold)
         if overhead:
             yield from _overheads(folder)
 
@@ -86,10 +88,8 @@ def _gate_findings(folder: Path, runs: int) -> Iterator[str]:
     for row in rows:
         if not row.comparable:
             raise PerftrackError(f"{row.name} did not run: {row.base_absent or row.head_absent}")
-    slowed, unchanged = ([row for row in rows if (".Planted." in row.name) == flag] for flag in (True, False))
     yield (
-        f"perftrack gate: {sum(row.blocks for row in unchanged)} false alarms in {len(unchanged)} "
-        f"comparisons; caught {sum(row.blocks for row in slowed)} of {len(slowed)}; "
+        f"perftrack gate: {_tally([(row.blocks, '.Planted.' in row.name) for row in rows])}; "
         f"{sum(outcome.process_pairs for outcome in outcomes)} process pairs; "
         f"{statistics.median(outcome.seconds for outcome in outcomes):.0f} s a run"
     )
@@ -98,19 +98,25 @@ def _gate_findings(folder: Path, runs: int) -> Iterator[str]:
             yield f"  wrong: {row.name} is '{row.verdict}' at {row.ratio.value:.4f}, {len(row.pairs)} pairs"
 
 
-def _stock_findings(folder: Path, runs: int, threshold: float, unchanged: int, planted: int) -> Iterator[str]:
-    flagged: dict[str, list[str]] = {"1.1": [], f"{1 + threshold:g}": []}  # 1.1 is asv's default factor
+def _stock_findings(folder: Path, runs: int, threshold: float) -> Iterator[str]:
+    marks: dict[str, list[tuple[str, str]]] = {"1.1": [], f"{1 + threshold:g}": []}  # 1.1 is asv's default
     for _ in with_progress(range(runs), "asv continuous"):
-        _asv(folder, "continuous", "main~1", "main", "--bench", _COMPARED)
-        for factor, names in flagged.items():
-            table = _asv(folder, "compare", "main~1", "main", "--only-changed", "--factor", factor)
-            names += re.findall(r"^\| \+ .*\| (\S+) +\|$", table, re.MULTILINE)
-    for factor, names in flagged.items():
-        caught = sum(".Planted." in name for name in names)
-        yield (
-            f"asv continuous --factor {factor}: {len(names) - caught} false alarms in {runs * unchanged} "
-            f"comparisons; caught {caught} of {runs * planted}"
-        )
+        _asv(folder, "continuous", "main~1", "main", "--bench", _COMPARED_BY_ASV)
+        for factor, found in marks.items():
+            table = _asv(folder, "compare", "main~1", "main", "--factor", factor)
+            found += re.findall(r"^\| (.) +\| \d.*\| (suite\S+) +\|$", table, re.MULTILINE)
+    for factor, found in marks.items():
+        flags = [(mark == "+", ".Planted." in name) for mark, name in found]
+        yield f"asv continuous --factor {factor}: {_tally(flags)}"
+
+
+def _tally(flags: list[tuple[bool, bool]]) -> str:
+    """From (flagged, planted) pairs."""
+    slowed, unchanged = (
+        [flagged for flagged, planted in flags if planted == wanted] for wanted in (True, False)
+    )
+    alarms = f"{sum(unchanged)} false alarms in {len(unchanged)} comparisons"
+    return f"{alarms}; caught {sum(slowed)} of {len(slowed)}"
 
 
 def _overheads(folder: Path) -> Iterator[str]:

@@ -69,15 +69,18 @@ def size_slowdowns(slowdown: float) -> list[tuple[int, int, float, float]]:
     sized = []
     for case in range(_PLANTED):
         rows, call_on = _planted_rows(case), _planted_calls(case)
-        before, extra = make_timer(Call(call_on(rows))), slowdown * rows
-        for _ in range(2):
-            more_rows = rows + math.ceil(extra)
-            samples = alternate({"before": before, "after": make_timer(Call(call_on(more_rows)))}, 80)
-            seconds, after = map(midmean, samples.values())
-            # A call has a fixed cost too, so its time is not in proportion to its rows.
-            extra *= min(max(slowdown / max(after / seconds - 1, 1e-9), 0.7), 1.4)
-        sized.append((rows, more_rows, seconds, after / seconds))
+        # A call has a fixed cost too, so the slope is measured, over a step that is large beside the noise.
+        before, after = _times(call_on(rows), call_on(rows + rows // 5))
+        slope = min(max((after / before - 1) * 5, 0.4), 1.5)
+        more_rows = rows + math.ceil(rows * slowdown / slope)
+        before, after = _times(call_on(rows), call_on(more_rows))
+        sized.append((rows, more_rows, before, after / before))
     return sized
+
+
+def _times(*calls: Callable[[], object]) -> list[float]:
+    timers = {str(index): make_timer(Call(call)) for index, call in enumerate(calls)}
+    return [midmean(samples) for samples in alternate(timers, 100).values()]
 
 
 class Unchanged(DeviceBenchmark):

@@ -61,6 +61,9 @@ def run_gate(
         items = [(series, _comparison(series, threshold)) for series in head_series]
         benchmark_dir = str(project.in_checkout(project.benchmark_dir, head_env))
         runner = PairRunner((base_env, head_env), benchmark_dir, project.conf.default_benchmark_timeout)
+        for series, comparison in items:
+            if identity.kind == "gpu" and series.on_device and comparison.kind == "time":
+                comparison.resolution = verdict.GPU_RESOLUTION_SECONDS
         if items:
             _measure(runner, items, on_gpu=identity.kind == "gpu")
 

@@ -35,22 +35,25 @@ def estimate(log_ratios: Sequence[float]) -> Ratio:
     return Ratio(math.exp(mean), math.exp(mean - margin), math.exp(min(mean + margin, 700)))
 
 
-def is_suspect(log_ratios: Sequence[float], threshold: float) -> bool:
+def is_suspect(log_ratios: Sequence[float], threshold: float, resolution: float = 0.0) -> bool:
     """Whether screening calls for confirmation. Half the threshold, so that noise hides no slowdown."""
-    mean, limit = statistics.fmean(log_ratios), math.log1p(threshold)
+    mean, limit = statistics.fmean(log_ratios), math.log1p(max(threshold, resolution))
     return mean > limit / 2 or mean < -limit
 
 
-def decide(log_ratios: Sequence[float], threshold: float, series_count: int) -> Finding:
+def decide(
+    log_ratios: Sequence[float], threshold: float, series_count: int, resolution: float = 0.0
+) -> Finding:
     """From confirming pairs alone: those that made a series a suspect were picked for being extreme.
 
     A change must reach the threshold, and differ from zero at a level shared out over every series and look.
+    No more pairs are spent once a change is known to be under `resolution`, as a share of the base.
     """
     mean, limit = statistics.fmean(log_ratios), math.log1p(threshold)
     if abs(mean) >= limit and abs(mean) > _margin(log_ratios, FAMILY_ERROR_RATE / (series_count * LOOKS)):
         return "worse" if mean > 0 else "better"
-    ceiling = mean + _margin(log_ratios, 0.01)
-    return "same" if ceiling < limit and mean > -limit else "undecided"
+    limit = math.log1p(max(threshold, resolution))
+    return "same" if -limit < mean < limit - _margin(log_ratios, 0.01) else "undecided"
 
 
 def _margin(values: Sequence[float], tail: float) -> float:

@@ -13,6 +13,8 @@ CPU_THRESHOLD = 0.15
 MEMORY_THRESHOLD = 0.02
 # A new order of summation moves a rounding error by a few percent, and is no loss of accuracy.
 ERROR_THRESHOLD = 0.10
+# On an H100, a device time differs between two processes by about 0.25 µs, however short the kernel.
+GPU_RESOLUTION_SECONDS = 0.5e-6
 
 Kind = Literal["time", "memory", "error", "other"]
 _WORDS: dict[Kind, tuple[str, str]] = {
@@ -32,6 +34,8 @@ class Comparison:
     kind: Kind
     unit: str
     threshold: float
+    resolution: float = 0.0
+    """The least difference worth chasing, in the series' unit."""
     screening: list[tuple[float, float]] = field(default_factory=list)
     confirming: list[tuple[float, float]] = field(default_factory=list)
     """(base, head) from each pair of processes."""
@@ -69,9 +73,11 @@ class Comparison:
         """Update the finding after a round of pairs."""
         if not self.comparable:
             self.finding = "same"
-        elif self.confirming:
-            self.finding = decide(self.log_ratios, self.threshold, series_count)
-        elif is_suspect(self.log_ratios, self.threshold):
+            return
+        resolution = self.resolution and self.resolution / max(self.pairs[0][0], self.resolution)
+        if self.confirming:
+            self.finding = decide(self.log_ratios, self.threshold, series_count, resolution)
+        elif is_suspect(self.log_ratios, self.threshold, resolution):
             self.finding = "undecided"
 
     @property
