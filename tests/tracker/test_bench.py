@@ -1,0 +1,78 @@
+import csv
+import json
+
+import pytest
+import torch
+
+from benchmarks.modulate import LayerNormModulate, Modulate
+from perftrack.bench import options, output
+from perftrack.errors import PerftrackError
+
+
+def plan(*arguments, family="modulate"):
+    return options.plan_sweep([Modulate, LayerNormModulate], family, arguments)
+
+
+def test_a_sweep_of_the_working_tree(toy):
+    toy.commit_kernel(factor=3)
+    toy.write_kernel()
+    files = ["--jsonl", str(toy.home / "out.jsonl"), "--csv", str(toy.home / "out.csv")]
+    text = toy.perftrack("bench", "toy", "size=64,128", "dtype=fp16", "repeat=3", "errors=true", *files)
+    for part in (
+        "ours",
+        "eager",
+        "peak",
+        "TFLOP/s",
+        "GB/s",
+        "of the ceiling",
+        "errors: output 0",
+        "over 2 cases",
+    ):
+        assert part in text
+    records = [json.loads(line) for line in (toy.home / "out.jsonl").read_text().splitlines()]
+    assert [(r["size"], r["dtype"], r["repeat"], r["eager_peak_bytes"] // 64) for r in records] == [
+        (64, "float16", 3, 2),
+        (128, "float16", 3, 4),
+    ]
+    assert records[0]["speedup_over_eager"] == pytest.approx(records[0]["eager_ms"] / records[0]["ours_ms"])
+    with (toy.home / "out.csv").open() as stream:
+        assert [float(row["ours_ms"]) for row in csv.DictReader(stream)] == [r["ours_ms"] for r in records]
+
+    toy.write_kernel(factor=3)
+    text = toy.perftrack("bench", "toy", status=1)
+    assert "FAILED: wrong result" in text and "ours" not in text
+
+
+def test_given_keys_replace_the_grids_values(monkeypatch):
+    monkeypatch.setattr(options, "on_gpu", lambda: True)
+    assert len(plan().cases) == 2 * 27
+    cases = plan("kernel=Modulate", "batch=3", "dim=100,200", "mode=backward", "dtype=fp32").cases
+    assert {(case.shape["batch"], case.shape["dim"]) for case in cases} == {(3, 100), (3, 200)}
+    assert len(cases) == 6 and {(case.dtype, case.modes) for case in cases} == {
+        (torch.float32, ("backward",))
+    }
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("width=3", "Unknown key 'width'. The valid ones are: batch, tokens, dim, kernel, dtype, mode"),
+        ("dim", "not key=value"),
+        ("dim=wide", "dim must be a whole number"),
+        ("mode=sideways", "forward, backward, step"),
+        ("graph=maybe", "true or false"),
+        ("repeat=0", "1 or more"),
+    ],
+)
+def test_bad_settings(argument, message):
+    with pytest.raises(PerftrackError, match=message):
+        plan(argument)
+
+
+def test_an_unknown_family_lists_the_known():
+    with pytest.raises(PerftrackError, match="The valid ones are: modulate"):
+        plan(family="modulation")
+
+
+def test_text_is_no_formula_in_csv():
+    assert output.as_csv([{"name": "=1+1", "value": -1}]).splitlines() == ["name,value", "'=1+1,-1"]
