@@ -17,7 +17,8 @@ from multiprocessing.reduction import recv_handle
 from perftrack.worker.lifetime import die_with_parent
 from perftrack.worker.serve import serve
 
-_PRELOADED = ("torch", "triton", "perftrack.asv_plugin.series")
+# A first backward imports symbolic_shapes, and with it SymPy, which would cost every worker seconds.
+_PRELOADED = ("torch", "torch.fx.experimental.symbolic_shapes", "triton", "perftrack.asv_plugin.series")
 
 
 def main(descriptor: int) -> None:
