@@ -1,0 +1,1 @@
+"""The static report that `asv publish` writes. docs/report.md describes it."""

@@ -1,0 +1,117 @@
+"""The report as CSV for a spreadsheet, and as Markdown for a pull request or a job summary."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from perftrack.report import wording
+from perftrack.report.analysis import Analysis
+from perftrack.report.current import Reading
+from perftrack.report.links import find_command
+from perftrack.report.model import History, State
+from perftrack.report.overview import rows_by_kernel
+from perftrack.text import csv_cell, markdown_text, quantity
+
+CSV_FORMAT = 1
+_CURRENT_COLUMNS = "card benchmark shape commit subject state value unit best_peer peer_value roofline_share"
+_CHANGE_COLUMNS = "card benchmark shape kind open before after subject old new unit explanation command"
+
+
+def current_csv(analyses: Sequence[Analysis]) -> str:
+    rows = (
+        [
+            analysis.track.label,
+            reading.key.benchmark.name,
+            reading.key.shape,
+            reading.commit and reading.commit.hash,
+            reading.commit and reading.commit.subject,
+            reading.state.label,
+            reading.value,
+            reading.key.benchmark.unit,
+            reading.best_peer,
+            min(reading.peers.values(), default=None),
+            reading.roofline_share,
+        ]
+        for analysis in analyses
+        for reading in analysis.readings
+    )
+    return _csv(_CURRENT_COLUMNS, rows)
+
+
+def changes_csv(analyses: Sequence[Analysis]) -> str:
+    rows = (
+        [
+            analysis.track.label,
+            change.key.benchmark.name,
+            change.key.shape,
+            change.kind,
+            change.open,
+            change.before.hash,
+            change.after.hash,
+            change.after.subject,
+            change.step.old.value,
+            change.step.new.value,
+            change.key.benchmark.unit,
+            "; ".join(wording.explanation(change)),
+            find_command(analysis.track, change),
+        ]
+        for analysis in analyses
+        for change in analysis.changes
+    )
+    return _csv(_CHANGE_COLUMNS, rows)
+
+
+def summary_markdown(history: History, analyses: Sequence[Analysis]) -> str:
+    lines = [f"# {markdown_text(history.project)} performance", ""]
+    lines += _bullets(f"Damaged: {damage.path}: {damage.reason}" for damage in history.damage)
+    for analysis in analyses:
+        latest = analysis.track.commits[-1]
+        lines += [f"## {markdown_text(analysis.track.label)}", ""]
+        lines += [markdown_text(f"At {latest.short}: {latest.subject}"), ""]
+        lines += _bullets(_alerts(analysis))
+        lines += [
+            "| Kernel | Call | Shape | Now | Speed-up | Roofline | Peak memory | Error |",
+            "|---|---|---|--:|--:|--:|--:|--:|",
+            *(f"| {' | '.join(map(markdown_text, cells))} |" for cells in _table(analysis)),
+            "",
+        ]
+    return "\n".join(lines)
+
+
+def _csv(columns: str, rows: Iterable[list[Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(["format", *columns.split()])
+    writer.writerows([CSV_FORMAT, *map(csv_cell, row)] for row in rows)
+    return text.getvalue()
+
+
+def _bullets(texts: Iterable[str]) -> list[str]:
+    lines = [f"- {markdown_text(text)}" for text in texts]
+    return [*lines, ""] if lines else []
+
+
+def _alerts(analysis: Analysis) -> Iterator[str]:
+    for reading in analysis.failures:
+        yield f"Failing: {reading.key.name} {reading.note}"
+    for change in analysis.still_open("regression"):
+        span = f"{change.before.short}..{change.after.short}"
+        yield f"Regression: {change.key.name} {wording.size_text(change)} in {span}: {change.after.subject}"
+
+
+def _table(analysis: Analysis) -> Iterator[list[str]]:
+    for kernel, rows in rows_by_kernel(analysis.readings).items():
+        for row in rows:
+            main = row.main
+            speedup = f"{main.speedup:.2f}× {main.best_peer}" if main.speedup else ""
+            share = f"{main.roofline_share:.0%}" if main.roofline_share else ""
+            now, memory, error = map(_value, (main, row.memory, row.error))
+            yield [kernel, row.label, main.key.shape, now, speedup, share, memory, error]
+
+
+def _value(reading: Reading | None) -> str:
+    if reading is None:
+        return ""
+    ok = reading.state == State.OK
+    return quantity(reading.value, reading.key.benchmark.unit) if ok else reading.state.label

@@ -1,0 +1,51 @@
+"""Addresses within the report, and the commands that it suggests."""
+
+import hashlib
+import re
+import shlex
+from urllib.parse import urlencode
+
+from perftrack.report.changes import Change
+from perftrack.report.model import Commit, SeriesKey, Track
+
+
+def slug(name: str) -> str:
+    """Safe as a file name and as an id, and different for names that differ only in case or punctuation."""
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
+    return f"{'-'.join(re.findall('[a-z0-9]+', name.lower()))[:80]}-{digest}"
+
+
+def series_link(track: Track, key: SeriesKey) -> str:
+    view = {"name": key.benchmark.name, "shape": key.shape, "card": track.label}
+    return f"benchmark.html#{urlencode(view)}"
+
+
+def compare_link(track: Track, before: Commit, after: Commit) -> str:
+    view = {"card_a": track.label, "a": before.short, "card_b": track.label, "b": after.short}
+    return f"compare.html#{urlencode(view)}"
+
+
+def change_id(track: Track, change: Change) -> str:
+    digest = hashlib.sha256(f"{track.label}\n{change.key.name}".encode(errors="replace")).hexdigest()[:8]
+    return f"{change.after.short}-{digest}"
+
+
+def change_link(track: Track, change: Change) -> str:
+    return f"changes.html#{change_id(track, change)}"
+
+
+def find_command(track: Track, change: Change) -> str:
+    # asv find takes the first commit of its range for the good one, so the range must include that.
+    span = f"{change.before.short}~..{change.after.short}" if change.before.position else change.after.short
+    invert = ["--invert"] if change.step.size < 0 else []
+    return shlex.join(["asv", "find", *invert, f"--machine={track.machine}", span, _pattern(change.key)])
+
+
+def gate_command(change: Change) -> str:
+    """Measures both ends on one card, in turns."""
+    ends = change.before.short, change.after.short
+    return shlex.join(["perftrack", "gate", *ends, "-b", _pattern(change.key)])
+
+
+def _pattern(key: SeriesKey) -> str:
+    return "^" + re.escape(key.name).replace("\\ ", " ") + "$"

@@ -1,0 +1,66 @@
+"""Writes the report's files into a folder."""
+
+import functools
+import importlib.util
+import math
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from perftrack.errors import PerftrackError
+from perftrack.report import chart_data, exports
+from perftrack.report.analysis import Analysis
+from perftrack.report.links import slug
+from perftrack.report.model import History
+from perftrack.report.pages import render_pages
+from perftrack.report.parallel import parallel_map
+
+_DataFile = tuple[str, Callable[[], Any]]
+
+
+def write_site(folder: Path, history: History, analyses: Sequence[Analysis]) -> None:
+    for source in Path(__file__).with_name("static").iterdir():
+        _write(folder / "static" / source.name, source.read_text(encoding="utf-8"))
+    (folder / "vendor").mkdir()
+    shutil.copyfile(_chart_library(), folder / "vendor/plotly.min.js")
+    for name, text in render_pages(history, analyses):
+        _write(folder / name, text)
+    _write(folder / "current.csv", exports.current_csv(analyses))
+    _write(folder / "changes.csv", exports.changes_csv(analyses))
+    _write(folder / "summary.md", exports.summary_markdown(history, analyses))
+
+    files = list(_data_files(history, analyses))
+
+    def write_data(index: int) -> None:
+        name, make = files[index]
+        _write(folder / "data" / f"{name}.js", chart_data.as_script(name, make()))
+
+    list(parallel_map(write_data, range(len(files))))
+
+
+def _data_files(history: History, analyses: Sequence[Analysis]) -> Iterator[_DataFile]:
+    yield "catalog", functools.partial(chart_data.catalog, history)
+    yield "roofline", functools.partial(chart_data.roofline, analyses)
+    for track in history.tracks:
+        analysis = next((found for found in analyses if found.track is track), None)
+        home = slug(track.label)
+        yield f"{home}/timeline", functools.partial(chart_data.timeline, track, analysis)
+        for number in range(math.ceil(len(track.commits) / chart_data.COMMITS_PER_FILE)):
+            yield f"{home}/commits{number}", functools.partial(chart_data.commit_columns, track, number)
+        if analysis:
+            for benchmark in history.benchmarks:
+                make = functools.partial(chart_data.benchmark_series, analysis, benchmark)
+                yield f"{home}/{slug(benchmark.name)}", make
+
+
+def _chart_library() -> Path:
+    spec = importlib.util.find_spec("plotly")
+    if spec is None or spec.origin is None:
+        raise PerftrackError("The report's charts need plotly. Install it with: pip install plotly")
+    return Path(spec.origin).parent / "package_data/plotly.min.js"
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8", errors="replace", newline="")
