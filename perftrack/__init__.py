@@ -3,9 +3,27 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from perftrack.benchmark import Cost, DeviceBenchmark, KernelBenchmark, Shape, compiled, grid, require
+    from perftrack.benchmark import (
+        Cost,
+        DeviceBenchmark,
+        KernelBenchmark,
+        Shape,
+        compiled,
+        grid,
+        median_times,
+        require,
+    )
 
-__all__ = ["Cost", "DeviceBenchmark", "KernelBenchmark", "Shape", "compiled", "grid", "require"]
+__all__ = [
+    "Cost",
+    "DeviceBenchmark",
+    "KernelBenchmark",
+    "Shape",
+    "compiled",
+    "grid",
+    "median_times",
+    "require",
+]
 
 
 def __getattr__(name: str) -> Any:

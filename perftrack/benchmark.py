@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import inspect
 import itertools
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,6 +15,7 @@ import torch
 from perftrack.errors import ToleranceError
 from perftrack.measure.device import current_device, exclusive, on_gpu
 from perftrack.measure.state import seed
+from perftrack.measure.timers import Call, alternate, make_timer
 from perftrack.workload import Mode, Workload
 
 if TYPE_CHECKING:
@@ -82,6 +84,12 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False)
 
 
+def median_times(calls: Mapping[str, Callable[[], object]], count: int | None = None) -> dict[str, float]:
+    """Device seconds of each call, taken in alternation. For a family's own fields in `export`."""
+    samples = alternate({name: make_timer(Call(call)) for name, call in calls.items()}, count)
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
 class DeviceBenchmark:
     """An asv class whose `time_*` methods give device time and whose `peakmem_*` methods give tensor bytes.
 
@@ -131,6 +139,14 @@ class KernelBenchmark(DeviceBenchmark, abc.ABC):
         """What the kernel has to beat."""
         return {"eager": self.reference, "compiled": compiled(self.reference)}
 
+    def limits(self) -> Mapping[str, Callable[..., Any]]:
+        """Calls that compute something else, but whose time shows how far the hardware can go."""
+        return {}
+
+    def exact(self, *args: Any) -> Any:
+        """What `track_error` measures from, where `reference` emulates a deliberate loss of precision."""
+        return self.reference(*args)
+
     def export(self, row: "Row") -> Mapping[str, Any]:
         """The record that `perftrack bench` exports for one row of its table."""
         return row.record()
@@ -172,6 +188,10 @@ class KernelBenchmark(DeviceBenchmark, abc.ABC):
                 )
         return errors
 
+    def distance_from_exact(self, workload: Workload) -> float:
+        with exclusive():
+            return max(workload.errors(self.exact, gradients=set(self.modes) != {"forward"}).values())
+
     def __init_subclass__(cls) -> None:
         if not hasattr(cls, "shapes"):
             return
@@ -187,7 +207,9 @@ class KernelBenchmark(DeviceBenchmark, abc.ABC):
                 _add_method(cls, f"time_wall_{mode}", _runner(mode), mode=mode, params=[launch_bound])
 
         def track_error(self: KernelBenchmark, shape: Shape) -> float:
-            return max(self.checked_errors(self.modes).values())
+            error = max(self.checked_errors(self.modes).values())
+            emulated = type(self).exact is not KernelBenchmark.exact
+            return self.distance_from_exact(self.workload) if emulated else error
 
         _add_method(cls, "track_error", track_error, unit="relative RMS error")
 

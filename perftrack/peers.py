@@ -6,7 +6,6 @@ from typing import Any
 
 from perftrack.benchmark import KernelBenchmark
 from perftrack.measure.ceilings import copy_call
-from perftrack.measure.device import exclusive
 from perftrack.measure.memory import peak_bytes
 from perftrack.measure.timers import median_time
 from perftrack.worker.serve import summarize
@@ -37,6 +36,12 @@ def _measure_all(
         except Exception as error:  # a peer that refuses a shape is recorded with its reason
             fields["unsupported_peers"][name] = summarize(error)
     if request.mode and request.method == f"time_{request.mode}":
+        fields["limits"] = {}
+        for name, limit in benchmark.limits().items():
+            try:
+                fields["limits"][name] = _measure(benchmark, Workload(limit, benchmark.arguments), request)
+            except Exception as error:
+                fields["unsupported_peers"][name] = summarize(error)
         floor = copy_call(int(benchmark.cost_of(request.mode).bytes_moved))
         fields["floor_seconds"] = float(f"{median_time(floor):.5g}")
     return fields
@@ -44,9 +49,7 @@ def _measure_all(
 
 def _measure(benchmark: KernelBenchmark, workload: Workload, request: PeerRequest) -> float:
     if request.mode is None:
-        with exclusive():
-            errors = workload.errors(benchmark.reference, gradients=set(benchmark.modes) != {"forward"})
-        return max(errors.values())
+        return benchmark.distance_from_exact(workload)
     if request.method.startswith("peakmem_"):
         return peak_bytes(workload.call(request.mode))
     wall = request.method.startswith("time_wall_")

@@ -26,7 +26,7 @@ def measure_case(case: Case, sweep: Sweep, ceilings: Ceilings) -> Iterator[tuple
     benchmark.make_inputs(case.shape)
     benchmark.workload = Workload(benchmark.kernel(), benchmark.arguments)
     errors = benchmark.checked_errors(case.modes)
-    peers = {} if sweep.peers == [] else dict(benchmark.peers())
+    peers = {} if sweep.peers == [] else {**benchmark.peers(), **benchmark.limits()}
     for name in set(sweep.peers or ()) - set(peers):
         raise PerftrackError(f"Unknown peer '{name}'. The valid ones are: {', '.join(peers)}, none.")
     workloads = {OURS: benchmark.workload}

@@ -32,6 +32,7 @@ def row_lines(row: Row, show_errors: bool) -> Iterator[str]:
         yield f"  {name:<{width}}  unsupported: {reason}"
     if row.floor_seconds:
         yield line("floor", row.floor_seconds, "a copy of the same bytes")
+    yield from (f"  {note}" for note in row.notes)
     if show_errors:
         yield "  errors: " + ", ".join(f"{name} {error:.3g}" for name, error in row.errors.items())
 

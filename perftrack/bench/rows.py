@@ -27,6 +27,8 @@ class Row:
     floor_seconds: float | None = None
     errors: dict[str, float] = field(default_factory=dict)
     unsupported: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """Lines that the benchmark's `export` wants printed."""
 
     @property
     def speedups(self) -> dict[str, float]:

@@ -82,6 +82,8 @@ class Series:
     """The time of a copy that moves as many bytes."""
     peers: dict[str, float] = field(default_factory=dict)
     """Each peer's value, in the unit of the series."""
+    limits: dict[str, float] = field(default_factory=dict)
+    """Seconds of calls that compute something else, and show how far the hardware can go."""
     unsupported_peers: dict[str, str] = field(default_factory=dict)
     kernels: list[Kernel] = field(default_factory=list)
 
