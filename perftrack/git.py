@@ -7,6 +7,8 @@ from pathlib import Path
 
 from perftrack.errors import PerftrackError
 
+DEEPEN = "run `git fetch --unshallow`, or check out with `fetch-depth: 0`"
+
 
 class Repository:
     def __init__(self, path: Path) -> None:
@@ -14,9 +16,12 @@ class Repository:
         self.root = Path(self.run("rev-parse", "--show-toplevel").rstrip("\n"))
 
     def run(self, *arguments: str) -> str:
-        done = subprocess.run(
-            ["git", *arguments], cwd=self.root, capture_output=True, text=True, errors="surrogateescape"
-        )
+        try:
+            done = subprocess.run(
+                ["git", *arguments], cwd=self.root, capture_output=True, text=True, errors="surrogateescape"
+            )
+        except OSError as error:
+            raise PerftrackError(f"Cannot run git in {self.root}: {error}") from error
         if done.returncode:
             raise PerftrackError(f"git {arguments[0]} failed in {self.root}: {done.stderr.strip()}")
         return done.stdout
@@ -29,20 +34,51 @@ class Repository:
                 f"'{revision}' is not a commit of {self.root}.{self.shallow_hint()}"
             ) from None
 
+    def has(self, revision: str) -> bool:
+        return self._answer("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}") is not None
+
+    def known_as(self, branch: str) -> str:
+        """CI often checks out a pull request without a local copy of its target."""
+        return f"origin/{branch}" if not self.has(branch) and self.has(f"origin/{branch}") else branch
+
+    def current_branch(self) -> str | None:
+        return self._answer("symbolic-ref", "--short", "HEAD")
+
+    def default_branch(self) -> str | None:
+        """The remote's own, or else one with a usual name, or else the only one."""
+        remote = (self._answer("symbolic-ref", "refs/remotes/origin/HEAD") or "").split("/", 3)[-1]
+        names = set(self.run("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads").split())
+        names |= set(self.run("for-each-ref", "--format=%(refname:lstrip=3)", "refs/remotes/origin").split())
+        names.discard("HEAD")
+        usual = (remote, self._answer("config", "init.defaultBranch"), "main", "master", "trunk", "develop")
+        only = min(names) if len(names) == 1 else None
+        return next((name for name in usual if name in names), only)
+
+    def ignores(self, path: Path) -> bool:
+        return self._answer("check-ignore", "--", str(path)) is not None
+
     def merge_base(self, branch: str) -> str:
-        # CI often checks out a pull request without a local copy of its target.
-        known = self.run("for-each-ref", f"refs/heads/{branch}", f"refs/remotes/origin/{branch}")
-        remote_only = known and f"refs/heads/{branch}\n" not in known
-        tip = self.resolve(f"origin/{branch}" if remote_only else branch)
+        tip = self.resolve(self.known_as(branch))
         try:
             return self.run("merge-base", "HEAD", tip).strip()
         except PerftrackError:
             raise PerftrackError(f"HEAD and {branch} share no commit.{self.shallow_hint()}") from None
 
+    @property
+    def shallow(self) -> bool:
+        return self._answer("rev-parse", "--is-shallow-repository") == "true"
+
     def shallow_hint(self) -> str:
-        if self.run("rev-parse", "--is-shallow-repository").strip() != "true":
-            return ""
-        return " This clone is shallow: run `git fetch --unshallow`, or check out with `fetch-depth: 0`."
+        return f" This clone is shallow: {DEEPEN}." if self.shallow else ""
+
+    def lend_history(self, target: Path) -> None:
+        """Make `target` a clone that sees every commit of this one. It gets no files."""
+        if not (target / ".git").is_dir():
+            self.run("clone", "--quiet", "--shared", "--no-checkout", ".", str(target.absolute()))
+        if self.shallow:  # git then ignores --shared, and copies the local branches alone
+            own = self.root / self.run("rev-parse", "--git-common-dir").rstrip("\n")
+            (target / ".git/objects/info/alternates").write_text(f"{own / 'objects'}\n")
+            shutil.copyfile(own / "shallow", target / ".git/shallow")
 
     def copy_working_tree(self, target: Path, leave_out: Collection[Path] = ()) -> None:
         """Tracked and untracked files as they are on disk, without ignored ones."""
@@ -57,3 +93,15 @@ class Repository:
                 shutil.copy2(source, target / name, follow_symlinks=False)
             elif (source / ".git").exists():
                 Repository(source).copy_working_tree(target / name)
+
+    def _answer(self, *arguments: str) -> str | None:
+        """None where git says no."""
+        try:
+            return self.run(*arguments).strip()
+        except PerftrackError:
+            return None
+
+
+def local_repository(path: Path) -> Repository | None:
+    """None for a URL, a bare repository or another kind of version control."""
+    return Repository(path) if (path / ".git").exists() else None

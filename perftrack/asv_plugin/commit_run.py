@@ -173,6 +173,14 @@ class CommitRun:
         return remaining
 
 
+def fail_unbuilt(session: Session, benchmarks: Any, env: Any, results: SafeResults) -> None:
+    """Record a commit whose build failed, with the cause beside every series."""
+    runner.skip_benchmarks(benchmarks, env, results=results)
+    message = f"the build failed: {getattr(env, 'build_error', None) or 'see the log'}"
+    for series in selected_series(benchmarks):
+        results.note(series.name, Series(session.run_id, "failed", message), session.run)
+
+
 def _outcome(result: Any) -> tuple[Status, str | None]:
     (value,) = result.result
     if value is None:

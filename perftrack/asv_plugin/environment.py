@@ -2,12 +2,13 @@
 
 import copy
 import functools
+import importlib.metadata
 import itertools
 import json
 import os
+import re
 import shlex
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,10 @@ from asv import environment, runner, util
 from asv.console import log
 from filelock import FileLock, Timeout
 
+from perftrack.asv_plugin.build import HOST_PATHS_FILE, BuildSteps
+from perftrack.asv_plugin.layout import find_packages, source_roots
 from perftrack.asv_plugin.startup import CHECKOUT_FILE
+from perftrack.git import local_repository
 from perftrack.worker.client import Worker, WorkerError
 from perftrack.worker.isolation import Checkout, host_paths
 from perftrack.worker.lifetime import PARENT_VARIABLE
@@ -39,12 +43,22 @@ def _claim_slot(env_dir: str) -> tuple[Path, FileLock]:
     raise AssertionError("unreachable")
 
 
-def project_packages(conf: Any) -> tuple[str, ...]:
-    default = [conf.project.replace("-", "_")]
-    return tuple(getattr(conf, "perftrack", {}).get("packages", default))
+def project_packages(conf: Any, *trees: Path) -> tuple[str, ...]:
+    """The packages under test: those that the configuration names, or else those found in the trees."""
+    named = getattr(conf, "perftrack", {}).get("packages")
+    return tuple(named or find_packages(conf.project, trees, leave_out=Path(conf.benchmark_dir).parts))
 
 
-class PerftrackEnvironment(environment.Environment):
+def _host_has(requirement: str, version: str) -> bool:
+    """To asv, an empty version is any, and 2.1 takes in 2.1.3."""
+    try:
+        installed = importlib.metadata.version(requirement.removeprefix("pip+"))
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return version in ("", installed) or installed.startswith((f"{version}.", f"{version}+"))
+
+
+class PerftrackEnvironment(BuildSteps, environment.Environment):
     """A bare virtual environment that sees the host's packages, with the checked-out commit ahead of them."""
 
     tool_name = TOOL_NAME
@@ -57,21 +71,18 @@ class PerftrackEnvironment(environment.Environment):
             raise environment.EnvironmentUnavailable(
                 f"A perftrack environment uses the Python that runs asv ({_HOST_PYTHON}), not {python}."
             )
-        if requirements:
+        if lacking := [f"{n} {v}".strip() for n, v in requirements.items() if not _host_has(n, v)]:
             raise environment.EnvironmentUnavailable(
-                "A perftrack environment installs nothing, but the matrix asks for "
-                f"{', '.join(requirements)}. Install what you need beside asv, and take it out of the matrix."
+                f"A perftrack environment installs nothing, but the matrix asks for {', '.join(lacking)}. "
+                "Install that beside asv, or take it out of the matrix."
             )
-        conf = copy.copy(conf)
+        self._conf = conf = copy.copy(conf)
         conf.env_dir = str(_claim_slot(os.path.abspath(conf.env_dir))[0])
-        self._packages = project_packages(conf)
+        self._repo_path = Path(conf.repo).absolute()
         self._requirements = requirements
+        self.build_error: str | None = None
+        """The last words of the build, if it failed."""
         super().__init__(conf, python, requirements, env_vars)
-        # Unless the project has steps of its own, the checkout is imported as it is.
-        self._build_command = conf.build_command or []
-        self._install_command = conf.install_command or []
-        if not self._install_command:
-            self._uninstall_command = conf.uninstall_command or []
 
     @classmethod
     def matches(cls, python: str) -> bool:
@@ -84,9 +95,10 @@ class PerftrackEnvironment(environment.Environment):
 
     @property
     def checkout(self) -> Checkout:
-        project = self.tree / self._repo_subdir
-        roots = [self._site_packages] if self._install_command else [project / "src", project]
-        return Checkout(tuple(map(str, roots)), self._packages)
+        project, working_tree = (root / (self._repo_subdir or "") for root in (self.tree, self._repo_path))
+        # The working tree tells what a commit from before the package must not get from the host.
+        packages = project_packages(self._conf, project, working_tree)
+        return Checkout(tuple(map(str, [self.site_packages, *source_roots(project, packages)])), packages)
 
     def worker(self) -> Worker:
         return Worker(self.checkout, self.env_vars, self._global_env_vars)
@@ -96,7 +108,7 @@ class PerftrackEnvironment(environment.Environment):
             super().create()
             # Written anew by each command: the host's packages may have moved.
             lines = [*host_paths(), "import perftrack.asv_plugin.startup as s; s.start()"]
-            (self._site_packages / "perftrack.pth").write_text("\n".join(lines) + "\n")
+            (self.site_packages / HOST_PATHS_FILE).write_text("\n".join(lines) + "\n")
 
     def check_presence(self) -> bool:
         python = Path(self._path, "bin", "python")
@@ -111,11 +123,18 @@ class PerftrackEnvironment(environment.Environment):
     def install_project(self, conf: Any, repo: Any, commit_hash: str) -> None:
         marker = Path(self._path, CHECKOUT_FILE)
         marker.unlink(missing_ok=True)
-        super().install_project(conf, repo, commit_hash)
+        self.build_error = None
+        try:
+            super().install_project(conf, repo, commit_hash)
+        except util.ProcessError as error:
+            self.build_error = _last_words(error)
+            raise
         marker.write_text(json.dumps([self.checkout.roots, self.checkout.packages]))
 
     def checkout_project(self, repo: Any, commit_hash: str) -> None:
         self._set_installed_commit_hash(None)  # a kill during the checkout leaves a mix of two commits
+        if (source := local_repository(self._repo_path)) and source.shallow:
+            source.lend_history(self.tree)
         super().checkout_project(repo, commit_hash)
 
     def run(self, args: list[str], **kwargs: Any) -> Any:
@@ -135,6 +154,9 @@ class PerftrackEnvironment(environment.Environment):
         Path(result_file).write_text(json.dumps(found))
         return worker.output
 
-    @property
-    def _site_packages(self) -> Path:
-        return Path(sysconfig.get_path("purelib", "venv", {"base": self._path}))
+
+def _last_words(error: Any) -> str:
+    """pip ends on its own account of a failure, so the first line that names an error says more."""
+    lines = [line.strip() for line in f"{error.stdout}\n{error.stderr}".splitlines() if line.strip()]
+    causes = [line for line in lines if re.search(r"\w+Error: |\berror: (?!subprocess-exited)", line)]
+    return (causes[:1] or lines[-1:] or [str(error)])[0][:300]

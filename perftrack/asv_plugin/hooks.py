@@ -20,8 +20,9 @@ from asv.machine import Machine
 from asv.repo import NoSuchNameError, get_repo
 from asv.results import Results, get_existing_hashes
 
+from perftrack.asv_plugin import preflight
 from perftrack.asv_plugin import results as safe
-from perftrack.asv_plugin.commit_run import CommitRun
+from perftrack.asv_plugin.commit_run import CommitRun, fail_unbuilt
 from perftrack.asv_plugin.environment import TOOL_NAME
 from perftrack.asv_plugin.session import Session, identify
 from perftrack.errors import PerftrackError
@@ -34,6 +35,7 @@ def install() -> None:
     for command in (run.Run, find.Find, asv_profiling.Profile):
         _wrap(command, _measuring)
     _wrap(compare.Compare, _comparing)
+    preflight.install()
 
 
 def _wrap(
@@ -56,7 +58,7 @@ def _wrap(
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, **replacements: Any) -> Iterator[None]:
+def replaced(owner: Any, **replacements: Any) -> Iterator[None]:
     originals = {name: vars(owner)[name] for name in replacements}
     try:
         for name, value in replacements.items():
@@ -73,11 +75,22 @@ def _measuring(command: Any, options: dict[str, Any]) -> Iterator[None]:
     if quick:
         _divert_results(conf)
     session = Session(conf, options, resumable=command is run.Run and not (quick or options.get("dry_run")))
+    with measuring_in(session) as saved:
+        yield
+    session.finish()
+    if quick or None in saved:
+        log.info("Nothing was saved: " + ("this was a quick run." if quick else "this run keeps no results."))
+
+
+@contextlib.contextmanager
+def measuring_in(session: Session) -> Iterator[list[Path | None]]:
+    """While this lasts, asv measures with perftrack's parts. The list gets each commit's result file."""
+    options = session.options
     saved: list[Path | None] = []
 
     def run_benchmarks(benchmarks: Any, env: Any, results: Any, **settings: Any) -> Any:
         commit = CommitRun(session, benchmarks, env, results, settings)
-        with contextlib.closing(commit), _replaced(runner, _run_benchmark_single_param=commit.run_series):
+        with contextlib.closing(commit), replaced(runner, _run_benchmark_single_param=commit.run_series):
             runner.run_benchmarks(commit.benchmarks, env, results=results, **settings)
         saved.append(results.path)
         session.log_time_left()
@@ -93,20 +106,18 @@ def _measuring(command: Any, options: dict[str, Any]) -> Iterator[None]:
         return [h for h in existing if h[:8] not in begun] if options.get("range_spec") == "NEW" else existing
 
     with (
-        _replaced(Machine, load=staticmethod(lambda machine_name=None, **_: session.machine(machine_name))),
-        _replaced(
+        replaced(Machine, load=staticmethod(lambda machine_name=None, **_: session.machine(machine_name))),
+        replaced(
             run,
             Results=safe.SafeResults,
             run_benchmarks=run_benchmarks,
+            skip_benchmarks=functools.partial(fail_unbuilt, session),
             iter_results_for_machine_and_hash=finished_results,
             get_existing_hashes=existing_hashes,
         ),
-        _replaced(find, Results=safe.SafeResults, run_benchmarks=_skips_as_gaps(run_benchmarks)),
+        replaced(find, Results=safe.SafeResults, run_benchmarks=_skips_as_gaps(run_benchmarks)),
     ):
-        yield
-    session.finish()
-    if quick or None in saved:
-        log.info("Nothing was saved: " + ("this was a quick run." if quick else "this run keeps no results."))
+        yield saved
 
 
 def _divert_results(conf: Any) -> None:

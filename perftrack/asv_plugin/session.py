@@ -68,6 +68,8 @@ class Session:
                 f"The history of machine '{machine.machine}' was not measured on {identity.model}. "
                 "Leave out --machine, or choose a new name."
             )
+        if stored.keys() - {"version", *vars(machine)}:  # plain asv described it, and more fully
+            machine.__dict__ = {key: value for key, value in stored.items() if key != "version"}
         return machine
 
     def log_time_left(self) -> None:

@@ -24,7 +24,14 @@ def run_bench(
     project: Project, family: str, arguments: Sequence[str], jsonl: Path | None, csv: Path | None
 ) -> bool:
     """Print each case as it ends. False if any failed."""
-    isolation.activate(project.working_tree)
+    with project.working_tree() as checkout:
+        isolation.activate(checkout)
+        return _run_cases(project, family, arguments, jsonl, csv)
+
+
+def _run_cases(
+    project: Project, family: str, arguments: Sequence[str], jsonl: Path | None, csv: Path | None
+) -> bool:
     sweep = plan_sweep(kernel_classes(str(project.benchmark_dir)), family, arguments)
     identity, ceilings = identify(), measure_ceilings()
     copy_rate = ceilings.copy_bytes_per_second / 1e9

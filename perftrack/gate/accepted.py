@@ -10,6 +10,7 @@ from typing import Any
 
 from perftrack.errors import PerftrackError
 from perftrack.gate.verdict import FAILING, Comparison
+from perftrack.handwritten import read_text
 
 FILE_NAME = "perftrack-accepted.toml"
 FORMAT = 1
@@ -41,15 +42,11 @@ def apply(acceptances: Iterable[Acceptance], comparisons: Iterable[Comparison]) 
 
 
 def read(path: Path) -> list[Acceptance]:
-    try:
-        raw = path.read_bytes()
-    except FileNotFoundError:
+    if not path.exists():
         return []
+    text = read_text(path, path.name)
     try:
-        text = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
         data = tomllib.loads(text)
-    except UnicodeDecodeError as error:
-        raise PerftrackError(f"{path.name}, line {raw.count(10, 0, error.start) + 1}: not UTF-8") from error
     except tomllib.TOMLDecodeError as error:
         last_line = f"at line {len(text.splitlines())}"
         raise PerftrackError(f"{path.name}: {str(error).replace('at end of document', last_line)}") from error

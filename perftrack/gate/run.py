@@ -123,7 +123,7 @@ def _discover(project: Project, env: PerftrackEnvironment, import_project: bool)
     folder = project.in_checkout(project.benchmark_dir, env)
     with env.worker() as worker:
         if import_project:
-            worker.call(f"{_SERIES}:import_packages", _IMPORT_TIMEOUT, packages=project.packages)
+            worker.call(f"{_SERIES}:import_packages", _IMPORT_TIMEOUT, packages=env.checkout.packages)
         if not folder.is_dir():
             return []
         return list(worker.call(f"{_SERIES}:discover", _IMPORT_TIMEOUT, benchmark_dir=str(folder)))

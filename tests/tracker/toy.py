@@ -51,42 +51,24 @@ PEAK = "suite.Double.peakmem_forward(size=1000)"
 ERROR = "suite.Double.track_error(size=1000)"
 
 
-class Toy:
-    def __init__(self, folder, suite=SUITE, **settings):
+class Repo:
+    """Any repository, with no asv configuration yet."""
+
+    def __init__(self, folder, branch="main"):
         self.path = Path(folder, "toy project")
         self.home = Path(folder, "home")
+        self.path.mkdir(exist_ok=True)
         self.home.mkdir(exist_ok=True)
-        config = {
-            "version": 1,
-            "project": "toy",
-            "repo": ".",
-            "branches": ["main"],
-            "plugins": [".perftrack.asv_plugin"],
-            "environment_type": "perftrack",
-            "env_dir": ".asv/env",
-        }
-        self.write("asv.conf.json", json.dumps(config | settings))
-        self.write(".gitignore", "__pycache__/\n.asv/\nresults/\nhtml/\n")
-        self.write("benchmarks/__init__.py", "")
-        self.write("benchmarks/suite.py", suite)
-        self.git("init", "--initial-branch=main")
+        self.git("init", f"--initial-branch={branch}")
 
     def write(self, name, text):
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         (self.path / name).write_text(textwrap.dedent(text))
 
-    def write_kernel(self, milliseconds=1, spare_bytes=0, factor=2, statement="pass"):
-        values = {"milliseconds": milliseconds, "spare_bytes": spare_bytes, "factor": factor}
-        self.write("toy/__init__.py", KERNEL.format(statement=statement, **values))
-
     def commit(self, subject="Change"):
         self.git("add", "--all")
         self.git("commit", "--allow-empty", f"--message={subject}")
         return self.git("rev-parse", "HEAD")
-
-    def commit_kernel(self, subject="Change the kernel", **kernel):
-        self.write_kernel(**kernel)
-        return self.commit(subject)
 
     def git(self, *arguments):
         author = ["-c", "user.name=Toy", "-c", "user.email=toy@example.invalid"]
@@ -136,3 +118,34 @@ class Toy:
         output = process.communicate()[0]
         assert process.returncode == status, output
         return output
+
+
+class Toy(Repo):
+    def __init__(self, folder, suite=SUITE, **settings):
+        super().__init__(folder)
+        self._config = {
+            "version": 1,
+            "project": "toy",
+            "repo": ".",
+            "branches": ["main"],
+            "plugins": [".perftrack.asv_plugin"],
+            "environment_type": "perftrack",
+            "env_dir": ".asv/env",
+        }
+        self.configure(**settings)
+        self.write(".gitignore", "__pycache__/\n.asv/\nresults/\nhtml/\n")
+        self.write("benchmarks/__init__.py", "")
+        self.write("benchmarks/suite.py", suite)
+
+    def configure(self, **settings):
+        """None takes a key out."""
+        self._config = {key: value for key, value in (self._config | settings).items() if value is not None}
+        self.write("asv.conf.json", json.dumps(self._config))
+
+    def write_kernel(self, milliseconds=1, spare_bytes=0, factor=2, statement="pass"):
+        values = {"milliseconds": milliseconds, "spare_bytes": spare_bytes, "factor": factor}
+        self.write("toy/__init__.py", KERNEL.format(statement=statement, **values))
+
+    def commit_kernel(self, subject="Change the kernel", **kernel):
+        self.write_kernel(**kernel)
+        return self.commit(subject)
