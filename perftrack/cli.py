@@ -41,6 +41,45 @@ def _reporting_errors() -> Iterator[None]:
         raise typer.Exit(NOT_JUDGED) from error
 
 
+def _project(config: Path | None) -> Project:
+    project = Project(config)
+    for doubt in project.file.doubts():
+        messages.print(f"perftrack: {doubt}")
+    return project
+
+
+@app.command()
+def init(
+    packages: Annotated[
+        list[str] | None,
+        typer.Option("--package", metavar="NAME", help="A top-level package to track. Default: those found."),
+    ] = None,
+    branch: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the clone's main one.")] = None,
+    workflow: Annotated[
+        bool, typer.Option("--workflow", help="Write a GitHub Actions workflow too.")
+    ] = False,
+) -> None:
+    """Write asv.conf.json and an example benchmark into this git repository. Overwrites nothing."""
+    from perftrack.scaffold.run import run_init
+
+    with _reporting_errors():
+        for line in run_init(packages or [], branch, workflow):
+            print(line)
+
+
+@app.command()
+def doctor(config: ConfigOption = None) -> None:
+    """Check the project, the card and the timer, and say what to do. Exit 1: there is a problem."""
+    from perftrack.doctor.run import examine
+
+    levels = set()
+    with _reporting_errors():
+        for finding in examine(config):
+            print(finding, flush=True)
+            levels.add(finding.level)
+    raise typer.Exit(FAILED if "problem" in levels else 0)
+
+
 @app.command()
 def gate(
     base: Annotated[str | None, typer.Argument(help="Default: the merge base with the main branch.")] = None,
@@ -67,7 +106,7 @@ def gate(
     with _reporting_errors():
         try:
             fraction = None if threshold is None else threshold / 100
-            outcome = run_gate(Project(config), base, head, patterns or [], fraction)
+            outcome = run_gate(_project(config), base, head, patterns or [], fraction)
         except PerftrackError as error:
             write(render.unjudged_markdown(str(error)), render.unjudged_json(str(error)))
             raise
@@ -90,7 +129,7 @@ def explain(
     from perftrack.history import explain_commits
 
     with _reporting_errors():
-        for line in explain_commits(Project(config), first, second, patterns or [], machine):
+        for line in explain_commits(_project(config), first, second, patterns or [], machine):
             print(line)
 
 
@@ -109,7 +148,7 @@ def bench(
     from perftrack.bench.run import run_bench
 
     with _reporting_errors():
-        passed = run_bench(Project(config), family, settings or [], jsonl, csv)
+        passed = run_bench(_project(config), family, settings or [], jsonl, csv)
     raise typer.Exit(0 if passed else FAILED)
 
 

@@ -1,10 +1,12 @@
 """What the driver says about a card. Reads only, and answers None where NVML cannot tell."""
 
+import contextlib
 import time
 from dataclasses import dataclass
 
 import pynvml
 
+BUSY_PERCENT = 10
 # The software power cap is left out: any large matmul reaches it, on both sides of a comparison alike.
 _THROTTLE_REASONS = {
     0x08: "hardware slowdown",
@@ -19,6 +21,39 @@ class CardState:
     utilization_percent: int
     processes: int
     throttled_by: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class CardUser:
+    pid: int
+    bytes_held: int | None
+
+
+@dataclass(frozen=True)
+class Driver:
+    """Without a version, `error` says why NVML did not start."""
+
+    version: str | None = None
+    cuda: tuple[int, int] = (0, 0)
+    """The latest that it supports."""
+    cards: tuple[str, ...] = ()
+    error: str | None = None
+    absent: bool = False
+    """There is none, as against one that is broken."""
+
+
+def driver() -> Driver:
+    try:
+        pynvml.nvmlInit()
+        cuda = pynvml.nvmlSystemGetCudaDriverVersion()
+        cards = []
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):  # a card that this user may not open
+                cards.append(str(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(index))))
+        return Driver(driver_version(), (cuda // 1000, cuda % 1000 // 10), tuple(cards))
+    except pynvml.NVMLError as error:
+        absent = error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        return Driver(error=str(error), absent=absent)
 
 
 def driver_version() -> str | None:
@@ -43,10 +78,33 @@ def card_state(uuid: str) -> CardState | None:
         return None
 
 
+def card_users(uuid: str) -> list[CardUser] | None:
+    try:
+        pynvml.nvmlInit()
+        card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+        with contextlib.suppress(pynvml.NVMLError):  # a display counts too, on a card that can have one
+            processes += pynvml.nvmlDeviceGetGraphicsRunningProcesses(card)
+    except pynvml.NVMLError:
+        return None
+    return list(dict.fromkeys(CardUser(process.pid, process.usedGpuMemory) for process in processes))
+
+
+def power_limits(uuid: str) -> tuple[float, float] | None:
+    """The enforced limit and the default one, in watts."""
+    try:
+        pynvml.nvmlInit()
+        card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        default = pynvml.nvmlDeviceGetPowerManagementDefaultLimit(card)
+        return pynvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000, default / 1000
+    except pynvml.NVMLError:
+        return None
+
+
 def wait_until_idle(uuid: str, patience: float = 3.0) -> CardState | None:
     """None once the card is idle, or its state if it stays busy. NVML's utilization lags by up to 1 s."""
     deadline = time.monotonic() + patience
-    while (state := card_state(uuid)) and state.utilization_percent > 10:
+    while (state := card_state(uuid)) and state.utilization_percent > BUSY_PERCENT:
         if time.monotonic() > deadline:
             return state
         time.sleep(0.1)

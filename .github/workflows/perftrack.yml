@@ -1,0 +1,134 @@
+# Gates pull requests and tracks the main branch, on a self-hosted GPU runner.
+#
+# Before you add the runner, set Settings > Actions > General > "Require approval for all external
+# contributors". A pull request can edit this file, so nothing in it can stand in for that setting.
+# For the report, set Settings > Pages > Source to "GitHub Actions".
+name: perftrack
+
+on:
+  pull_request:
+    types: [opened, synchronize, reopened, labeled]
+  push:
+    branches: ["main"]
+
+permissions:
+  contents: read
+
+concurrency:
+  group: perftrack-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+defaults:
+  run:
+    shell: bash
+
+env:
+  CONFIG: "asv.conf.json"
+  RESULTS: "results"
+  RESULTS_BRANCH: perftrack-results
+
+jobs:
+  # A fork's code runs only at the moment a maintainer adds the label, so every later push needs it anew.
+  # This job fails rather than skips, because GitHub takes a skipped check for a passed one.
+  approval:
+    if: github.event_name == 'pull_request'
+    runs-on: ubuntu-latest
+    permissions: {}
+    steps:
+      - name: Refuse a fork's code that nobody approved
+        if: >-
+          github.event.pull_request.head.repo.full_name != github.repository &&
+          !(github.event.action == 'labeled' && github.event.label.name == 'run-on-gpu')
+        run: |
+          echo "::error::A maintainer must read this change, then add the label run-on-gpu (again, after a push)."
+          exit 1
+
+  gate:
+    needs: approval
+    runs-on: ${{ fromJSON(vars.PERFTRACK_RUNNER || '["self-hosted", "gpu"]') }}
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+          persist-credentials: false
+      - name: Install the package
+        run: |
+          # shellcheck disable=SC1091
+          source scripts/venv.sh
+          make_venv track
+          echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
+      # HEAD is the pull request merged into its target, and its first parent is that target.
+      - name: Compare with the target branch
+        run: |
+          status=0
+          perftrack gate HEAD^1 HEAD --config "$CONFIG" --markdown "$RUNNER_TEMP/gate.md" || status=$?
+          cat "$RUNNER_TEMP/gate.md" >> "$GITHUB_STEP_SUMMARY" || true
+          exit "$status"
+
+  track:
+    if: github.event_name == 'push'
+    runs-on: ${{ fromJSON(vars.PERFTRACK_RUNNER || '["self-hosted", "gpu"]') }}
+    timeout-minutes: 720
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+          persist-credentials: false
+      - name: Install the package
+        run: |
+          # shellcheck disable=SC1091
+          source scripts/venv.sh
+          make_venv track
+          echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
+      - name: Restore earlier results
+        run: |
+          if git rev-parse --quiet --verify "origin/$RESULTS_BRANCH"; then
+            git restore --source "origin/$RESULTS_BRANCH" --overlay -- "$RESULTS"
+          fi
+      # Ten more than were pushed, since GitHub drops a waiting run when a later one arrives.
+      # asv exits with 2 when a series fails, which the report shows.
+      - name: Measure new commits
+        env:
+          BEFORE: ${{ github.event.before }}
+        run: |
+          pushed=$(git rev-list --count --first-parent "$BEFORE..HEAD" 2>/dev/null || echo 0)
+          asv run --config "$CONFIG" --skip-existing "HEAD --max-count=$((pushed + 10))" || [ $? -eq 2 ]
+      # On a branch of their own: on the main one, each would be another commit to measure.
+      - name: Store the results
+        if: always()
+        env:
+          TOKEN: ${{ github.token }}
+        run: |
+          [ -d "$RESULTS" ] || exit 0
+          export GIT_INDEX_FILE="$RUNNER_TEMP/results-index"
+          git add --force -- "$RESULTS"
+          tree=$(git write-tree)
+          parent=$(git rev-parse --quiet --verify "origin/$RESULTS_BRANCH" || true)
+          [ -z "$parent" ] || [ "$tree" != "$(git rev-parse "$parent^{tree}")" ] || exit 0
+          commit=$(git -c user.name=perftrack -c user.email=perftrack@users.noreply.github.com \
+            commit-tree "$tree" ${parent:+-p "$parent"} -m "Measure up to $GITHUB_SHA")
+          # shellcheck disable=SC2016
+          git -c credential.helper= \
+            -c credential.helper='!f() { echo username=x-access-token; echo "password=$TOKEN"; }; f' \
+            push origin "$commit:refs/heads/$RESULTS_BRANCH"
+      - name: Write the report
+        run: asv publish --config "$CONFIG" --html-dir "$RUNNER_TEMP/report"
+      - uses: actions/upload-pages-artifact@v4
+        with:
+          path: ${{ runner.temp }}/report
+
+  publish:
+    needs: track
+    runs-on: ubuntu-latest
+    permissions:
+      pages: write
+      id-token: write
+    environment:
+      name: github-pages
+      url: ${{ steps.pages.outputs.page_url }}
+    steps:
+      - id: pages
+        uses: actions/deploy-pages@v4

@@ -1,0 +1,1 @@
+"""`perftrack init`: the files that another repository needs to be tracked."""
