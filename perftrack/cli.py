@@ -13,7 +13,7 @@ from perftrack.errors import PerftrackError
 from perftrack.progress import messages
 from perftrack.store.files import write_atomic
 
-FAILED, NOT_JUDGED = 1, 2
+FAILED, NOT_JUDGED, INTERRUPTED = 1, 2, 130
 
 app = typer.Typer(
     help="Airspeed Velocity for GPUs.",
@@ -149,6 +149,30 @@ def bench(
 
     with _reporting_errors():
         passed = run_bench(_project(config), family, settings or [], jsonl, csv)
+    raise typer.Exit(0 if passed else FAILED)
+
+
+@app.command()
+def sweep(
+    commits: Annotated[str, typer.Argument(metavar="RANGE", help="As for `asv run`: A..B, main^!, ALL.")],
+    patterns: PatternsOption = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster to join. Default: this machine.")
+    ] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Measure failed series again.")
+    ] = False,
+    config: ConfigOption = None,
+) -> None:
+    """Measure a range of commits on many GPUs. Exit 1: a series failed. 2: the sweep is incomplete."""
+    from perftrack.sweep.run import run_sweep
+
+    try:
+        with _reporting_errors():
+            passed = run_sweep(_project(config), commits, patterns or [], address, retry_failed)
+    except KeyboardInterrupt:
+        messages.print("Stopped. Finished commits are saved, and the same command resumes.")
+        raise typer.Exit(INTERRUPTED) from None
     raise typer.Exit(0 if passed else FAILED)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from perftrack.errors import PerftrackError
 
 DEEPEN = "run `git fetch --unshallow`, or check out with `fetch-depth: 0`"
+SHALLOW_WARNING = f"This clone is shallow, so older commits are left out. To get them, {DEEPEN}."
 
 
 class Repository:

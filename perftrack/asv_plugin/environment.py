@@ -139,11 +139,13 @@ class PerftrackEnvironment(BuildSteps, environment.Environment):
 
     def run(self, args: list[str], **kwargs: Any) -> Any:
         if args[:2] == [runner.BENCHMARK_RUN_SCRIPT, "discover"]:
-            return self._discover(*args[2:])
+            benchmark_dir, result_file = args[2:]
+            Path(result_file).write_text(json.dumps(self.discover(benchmark_dir)))
+            return ""
         kwargs["env"] = {**kwargs.get("env", os.environ), PARENT_VARIABLE: str(os.getpid())}
         return self.run_executable("python", args, **kwargs)
 
-    def _discover(self, benchmark_dir: str, result_file: str) -> str:
+    def discover(self, benchmark_dir: str) -> list[dict[str, Any]]:
         """In a worker, which has torch imported already."""
         with self.worker() as worker:
             try:
@@ -151,8 +153,7 @@ class PerftrackEnvironment(BuildSteps, environment.Environment):
             except WorkerError as error:
                 log.error(worker.output)
                 raise util.UserError(str(error)) from error
-        Path(result_file).write_text(json.dumps(found))
-        return worker.output
+        return list(found)
 
 
 def _last_words(error: Any) -> str:

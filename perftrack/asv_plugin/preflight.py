@@ -14,7 +14,7 @@ from asv.repo import NoSuchNameError
 from perftrack.asv_plugin.config import ConfigFile, settle_branches
 from perftrack.asv_plugin.environment import TOOL_NAME
 from perftrack.errors import PerftrackError
-from perftrack.git import DEEPEN, local_repository
+from perftrack.git import SHALLOW_WARNING, local_repository
 
 _NEED_HISTORY = ("Compare", "Continuous", "Find", "Profile", "Publish", "Run")
 
@@ -56,7 +56,7 @@ def _checked(conf: Any, path: Path, needs_history: bool) -> Iterator[None]:
     if ours or not repository.has(util.git_default_branch()):
         settle_branches(conf, repository)
     if repository.shallow:
-        log.warning(f"This clone is shallow, so older commits are left out. To get them, {DEEPEN}.")
+        log.warning(SHALLOW_WARNING)
     try:
         yield
     except NoSuchNameError as error:

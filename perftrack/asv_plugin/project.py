@@ -168,6 +168,11 @@ def usable_environments(conf: Any) -> list[PerftrackEnvironment]:
     return found
 
 
+def nothing_selected(patterns: Sequence[str]) -> PerftrackError:
+    wanted = f"matches {' or '.join(map(repr, patterns))}" if patterns else "was found"
+    return PerftrackError(f"Nothing is selected: no benchmark {wanted}.")
+
+
 def check_patterns(patterns: Sequence[str]) -> None:
     for pattern in patterns:
         try:

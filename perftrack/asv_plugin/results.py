@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from asv import util
 from asv.console import log
@@ -76,6 +76,16 @@ class SafeResults(Results):
         self.stored = Details()
         """What earlier runs did."""
         self._touched: dict[str, set[int]] = {}
+
+    @classmethod
+    def measured_elsewhere(cls, path: Path) -> Self:
+        """Ready to be saved into another results folder. Only the series of its side file will count."""
+        result: Self = load_checked(cls, str(path))
+        result.details = read_details(side_path(path))
+        for name in result.get_all_result_keys():
+            names = series_names(name, result.get_result_params(name))
+            result._touch(name, [index for index, key in enumerate(names) if key in result.details.series])
+        return result
 
     def load_data(self, result_dir: str) -> None:
         self.path = Path(result_dir, self._filename)

@@ -1,5 +1,7 @@
 """The series of a discovered suite, by name."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -38,6 +40,11 @@ class SeriesId:
         """The class and the parameters."""
         name = self.benchmark["name"]
         return name.rpartition(".")[0], self.name.removeprefix(name)
+
+
+def exactly(names: Iterable[str]) -> list[str]:
+    """Patterns that select these series and no others."""
+    return [f"^{re.escape(name)}$" for name in names]
 
 
 def selected_series(benchmarks: Any) -> list[SeriesId]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from perftrack.asv_plugin.environment import PerftrackEnvironment
-from perftrack.asv_plugin.project import Project, check_patterns
+from perftrack.asv_plugin.project import Project, check_patterns, nothing_selected
 from perftrack.asv_plugin.session import identify
 from perftrack.asv_plugin.suite import SeriesId
 from perftrack.errors import PerftrackError
@@ -53,8 +53,7 @@ def run_gate(
                 [Comparison("the build and the suite", "other", "", threshold, head_absent=str(error))]
             )
         if not base_series and not head_series:
-            wanted = f"matches {' or '.join(map(repr, patterns))}" if patterns else "was found"
-            raise PerftrackError(f"Nothing is selected: no benchmark {wanted}.")
+            raise nothing_selected(patterns)
         acceptances = _new_acceptances(project, base_env, head_env)
 
         # Both sides run head's benchmarks, so that only the code under test differs.

@@ -1,0 +1,1 @@
+"""`perftrack sweep`: a range of commits, spread over many cards with Ray."""

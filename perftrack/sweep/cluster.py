@@ -1,0 +1,114 @@
+"""Starts or joins a Ray cluster, and seats an actor at each of its cards."""
+
+import contextlib
+import importlib
+import logging
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+from perftrack.errors import PerftrackError
+from perftrack.sweep import archive, card
+
+_LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "[::1]")
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+@dataclass(frozen=True)
+class Place:
+    """One card of a node, or a whole node of a cluster that has no cards."""
+
+    node: str
+    host: str
+    card: int | None
+    cpus: float
+
+    def __str__(self) -> str:
+        return f"{self.host} ({self.node[:6]})" + ("" if self.card is None else f", card {self.card}")
+
+
+class Cluster:
+    def __init__(self, ray: Any) -> None:
+        self.ray = ray
+        self.has_gpus = bool(ray.cluster_resources().get("GPU"))
+        for module in (archive, card):
+            ray.cloudpickle.register_pickle_by_value(module)
+        self._actor_class = ray.remote(card.Card)
+
+    def places(self) -> list[Place]:
+        """As of now: nodes come and go."""
+        found = []
+        for node in filter(lambda node: node["Alive"], self.ray.nodes()):
+            name, resources = (node["NodeID"], node["NodeManagerHostname"]), node["Resources"]
+            if self.has_gpus:
+                found += [Place(*name, index, 0) for index in range(int(resources.get("GPU", 0)))]
+            elif resources.get("CPU"):
+                # All of its CPUs: two measurements on one node would time each other.
+                found.append(Place(*name, None, resources["CPU"]))
+        return found
+
+    def seat(self, place: Place) -> Any:
+        strategies = importlib.import_module("ray.util.scheduling_strategies")
+        return self._actor_class.options(
+            num_gpus=int(self.has_gpus),
+            num_cpus=place.cpus,
+            scheduling_strategy=strategies.NodeAffinitySchedulingStrategy(place.node, soft=False),
+        ).remote()
+
+
+@contextlib.contextmanager
+def connect(address: str | None) -> Iterator[Cluster]:
+    """Without an address, a Ray of our own that ends with the context."""
+    ray = import_ray(loopback=address is None or address.rpartition(":")[0] in _LOOPBACK_HOSTS)
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True))
+        stack.callback(ray.shutdown)
+        try:
+            if address:
+                ray.init(address, **_QUIET)
+            else:
+                _start_local(ray, folder)
+        except (OSError, RuntimeError, ValueError, ImportError, ray.exceptions.RayError) as error:
+            action = f"join the Ray cluster at {address}" if address else "start Ray"
+            raise PerftrackError(f"Cannot {action}: {error}") from error
+        yield Cluster(ray)
+
+
+def import_ray(loopback: bool) -> Any:
+    """Ray reads these switches as it is imported, and its processes inherit them."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if loopback:
+        # Despite its name it holds on Linux too. With it on, Ray finds the node's address by
+        # routing to a public DNS server, and then listens on every interface.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    try:
+        return importlib.import_module("ray")
+    except ImportError as error:
+        raise PerftrackError("A sweep needs Ray: install the package with its [sweep] extra.") from error
+
+
+def without_api_server() -> contextlib.AbstractContextManager[Any]:
+    """Ray starts that server even with the dashboard and usage statistics off.
+
+    It then asks cloud metadata services where it runs. That has no switch, and a sweep needs no server.
+    """
+    return mock.patch("ray._private.node.Node.start_api_server")
+
+
+def _start_local(ray: Any, folder: str) -> None:
+    # Other users of this machine can reach loopback too.
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.update(RAY_enable_worker_prestart="0")  # or one idle process for every core
+    with without_api_server():
+        ray.init(
+            "local",  # whatever RAY_ADDRESS says
+            include_dashboard=False,
+            resources={"TPU": 0},  # Ray would ask a metadata service about any that it found
+            object_store_memory=2**30,
+            _temp_dir=folder,
+            **_QUIET,
+        )
