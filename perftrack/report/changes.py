@@ -12,7 +12,7 @@ import numpy as np
 from perftrack.explain import kernel_changes, platform_changes
 from perftrack.report.drift import Drift, DriftGauge
 from perftrack.report.model import Benchmark, Commit, Records, SeriesKey, Track
-from perftrack.report.steps import Fit, Step
+from perftrack.report.steps import Fit, Step, widened
 from perftrack.store.records import Kernel
 
 Kind = Literal["regression", "improvement", "platform", "machine"]
@@ -136,6 +136,8 @@ def _judge(
         kind = "platform"
     elif own == 0:
         kind = "machine"
+    elif not causes and abs(drift.size) >= least:
+        step = widened(step, track.value[key.row], min(abs(own), abs(drift.size)))
     before, after = track.commits[step.before], track.commits[step.after]
     same_kernels = bool(was and now and not causes)
     return Change(key, kind, step, before, after, causes, same_kernels, platform, drift, own)

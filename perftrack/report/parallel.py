@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
 _MOST_PROCESSES = 8
-_ITEMS_PER_PROCESS = 32
+_ITEMS_PER_PROCESS = 16
 _inherited: Callable[[Any], Any]
 
 

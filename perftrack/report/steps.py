@@ -1,5 +1,6 @@
 """Splits one series into levels, and keeps the steps between them that stand out from its noise."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -43,6 +44,8 @@ class Step:
     """The log of new over old; in a series that reaches zero, the share of its largest value."""
     error: float
     """The standard error of `size`."""
+    noise: float
+    """The standard deviation of one point."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +83,17 @@ def fit_series(
         first, last = _plausible_edges(y[start:end], launches[start:end], edge - start, medians, noise)
         before, after = int(columns[start + first - 1]), int(columns[start + last])
         error = _standard_error(noise, edge - start, end - edge)
-        steps.append(Step(old, new, before, after, medians[1] - medians[0], error))
+        steps.append(Step(old, new, before, after, medians[1] - medians[0], error, noise))
     return Fit(levels, steps)
+
+
+def widened(step: Step, values: Floats, part: float) -> Step:
+    """Allow for a step that is two close ones, the smaller of size `part`, with a level too short to see."""
+    reach = int(math.pi / 2 * (_SIGNIFICANT * step.noise / part) ** 2)
+    columns = np.flatnonzero(~np.isnan(values))
+    before, after = np.searchsorted(columns, [step.before, step.after])
+    first, last = int(columns[max(before - reach, 0)]), int(columns[min(after + reach, len(columns) - 1)])
+    return dataclasses.replace(step, before=max(first, step.old.first), after=min(last, step.new.last))
 
 
 def _noise(y: Floats, relative_spreads: Floats, timed: bool) -> float:
