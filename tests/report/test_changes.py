@@ -1,0 +1,87 @@
+"""Which steps are found, and who is blamed for them."""
+
+import csv
+
+import numpy as np
+import pytest
+
+from perftrack.asv_plugin.publish_policy import partition
+from perftrack.report.steps import fit_series
+from tests.report.made_up import MadeUp, Measured, kernel
+from tests.report.planted import plant_history, score
+
+pytestmark = pytest.mark.xdist_group("report")
+
+
+@pytest.mark.parametrize("side_files", [True, False])
+def test_planted_steps_are_all_found_and_a_slower_machine_raises_none(tmp_path, side_files):
+    project, plants = plant_history(tmp_path, commits=200, series=40, side_files=side_files)
+    project.publish()
+    assert len(plants) == 20 and score(project, plants) == ([], [])
+    assert (project.html / "changes.csv").read_text().count(",machine,") >= 20
+
+
+@pytest.mark.parametrize(
+    ("values", "timed", "ranges"),
+    [
+        ([], True, []),
+        ([1, 8], True, [(0, 1)]),
+        ([1, 1.04], True, []),
+        ([1, 1.04], False, [(0, 1)]),
+        ([1, 1, np.nan, np.nan, 2, 2], True, [(1, 4)]),
+        ([1] * 9 + [1.05], True, [(8, 9)]),
+        ([1] * 5 + [1.1] + [1] * 5, True, []),
+        ([1] * 5 + [2] + [1] * 5, True, [(4, 5), (5, 6)]),
+        ([1] * 5 + [1.02] * 5, True, []),
+        ([0, 0, 0, 1e-9, 1e-9], False, [(2, 3)]),
+        ([0, 0, 0], False, []),
+        ([-2, -2, -1, -1], False, [(1, 2)]),
+    ],
+)
+def test_steps_in_short_series(values, timed, ranges):
+    values = np.array(values, float)
+    fit = fit_series(values, values * np.nan, np.zeros(len(values), int), timed, 0.03, partition)
+    assert [(step.before, step.after) for step in fit.steps] == ranges
+
+
+FLAT, STEP, BUMP = [1.0] * 12, [1.0] * 6 + [1.1] * 6, [1.0] * 4 + [1.1] * 4 + [1.0] * 4
+# By machine: the values, the peer's, whether the kernel changes with the value, and what the second run has.
+SCENARIOS = {
+    "commit": (STEP, FLAT, False, {}, [("regression", True)]),
+    "fixed": (BUMP, FLAT, True, {}, [("regression", False), ("improvement", False)]),
+    "peers too": (STEP, STEP, False, {}, [("machine", False)]),
+    "peers alone": (FLAT, STEP, False, {}, []),
+    "more than peers": ([v * v for v in STEP], STEP, False, {}, [("regression", True)]),
+    "card": (STEP, STEP, False, {"card": "bb"}, [("platform", False)]),
+    "card, same peers": (STEP, FLAT, False, {"card": "bb"}, [("platform", True)]),
+    "card and kernel": (STEP, FLAT, True, {"card": "bb"}, [("regression", True)]),
+    "driver": (STEP, FLAT, False, {"driver": "590"}, [("platform", True)]),
+    "torch": (STEP, FLAT, False, {"torch": "2.13"}, [("platform", True)]),
+    "triton": (STEP, FLAT, True, {"triton": "3.7"}, [("platform", True)]),
+}
+
+
+@pytest.fixture(scope="module")
+def changes(tmp_path_factory):
+    names = "suite.Add.time_step", "suite.Add.peakmem_step"
+    project = MadeUp(tmp_path_factory.mktemp("blame"), ["Commit"] * 12, {name: [] for name in names})
+    for machine, (values, peers, relaunched, identity, _) in SCENARIOS.items():
+        for n, (value, peer) in enumerate(zip(values, peers, strict=True)):
+            launch = kernel(64 if relaunched and value > 1 else 32)
+            timing = Measured(value, {"peers": {"eager": peer}, "kernels": [launch]})
+            series = {(names[0], ""): timing, (names[1], ""): Measured(launch["registers"])}
+            project.record(n, series, machine, run=f"run{n // 6}", **(identity if n >= 6 else {}))
+    project.publish()
+    with (project.html / "changes.csv").open(newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
+@pytest.mark.parametrize("machine", SCENARIOS)
+def test_blame(changes, machine):
+    found = [row for row in changes if (row["card"], row["unit"]) == (machine, "seconds")]
+    assert [(row["kind"], row["open"] == "True") for row in found] == SCENARIOS[machine][-1]
+
+
+def test_a_change_in_memory_is_explained_by_the_kernels_of_the_same_call(changes):
+    (row,) = (row for row in changes if (row["card"], row["unit"]) == ("card and kernel", "bytes"))
+    assert row["kind"] == "regression" and "registers 32 → 64" in row["explanation"]
