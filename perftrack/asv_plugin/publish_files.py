@@ -89,7 +89,7 @@ class ColumnReader:
     def records(self, path: Path, rows: Sequence[int]) -> dict[int, Series] | Damage:
         try:
             stored = json.loads(side_path(path).read_bytes())["series"]
-            return {row: series_from(stored[self._names[row]]) for row in rows if self._names[row] in stored}
+            return {row: _record(stored[self._names[row]]) for row in rows if self._names[row] in stored}
         except UNREADABLE as error:
             return describe_damage(side_path(path), error)
 
@@ -186,6 +186,15 @@ def _place(
             present[key.row] = True
             for name, values in found.items():
                 numbers[name][key.row] = values[indices[key.values]]
+
+
+def _record(data: dict[str, Any]) -> Series:
+    record = series_from(data)
+    numbers = [record.flops, record.bytes_moved, record.floor_seconds]
+    numbers += [n for kernel in record.kernels for n in (kernel.count, kernel.seconds, kernel.shared_bytes)]
+    if not all(math.isfinite(number) for number in numbers if number is not None):
+        raise ValueError("a cost or a launch is not finite")
+    return record
 
 
 def _fingerprint(kernels: list[dict[str, Any]]) -> int:

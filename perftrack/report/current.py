@@ -1,5 +1,6 @@
 """Where each series stands at the last commit that tried it."""
 
+import math
 from dataclasses import dataclass, field
 
 from perftrack.report.model import Commit, Records, SeriesKey, State, Track
@@ -54,7 +55,8 @@ def read_current(track: Track, key: SeriesKey, records: Records) -> Reading:
         return Reading(key, state, commit, value)
     on_device = key.benchmark.timed and not key.benchmark.wall
     roof = _roof(record, run.ceilings) if on_device and run.ceilings else None
-    return Reading(key, state, commit, value, "", record.peers, record.unsupported_peers, roof)
+    peers = {name: found for name, found in record.peers.items() if math.isfinite(found)}
+    return Reading(key, state, commit, value, "", peers, record.unsupported_peers, roof)
 
 
 def _roof(record: Series, ceilings: Ceilings) -> Roof | None:

@@ -95,10 +95,11 @@ def test_every_kind_of_damage_is_named_and_the_rest_is_published(project):
     sides = fifth.with_suffix(".perftrack"), sixth.with_suffix(".perftrack")
     sides[0].write_text('{"format": 1')
     sides[1].write_text('{"format": 2}')
+    last = project.record(7, {(TIME, ""): Measured(2, {"bytes_moved": "many"})}).with_suffix(".perftrack")
     (first.parent / "machine.json").write_text("[]")
     before = contents(project.results)
     output, page = project.publish(), (project.html / "index.html").read_text()
-    for path in (first, second, third, fourth, *sides, first.parent / "machine.json"):
+    for path in (first, second, third, fourth, *sides, last, first.parent / "machine.json"):
         assert f"results/G/{path.name} is damaged" in output and f"results/G/{path.name}" in page
     assert "upgrade perftrack" in output and "G: commits 4" in output
     assert str(project.path) not in page and contents(project.results) == before

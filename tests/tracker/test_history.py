@@ -135,6 +135,8 @@ def test_check(history):
 
 def test_publish_and_preview(history):
     history.asv("publish")
+    alerts = (history.path / "html/summary.md").read_text().replace("\\", "")
+    assert re.search(rf"Regression: {re.escape(PEAK)} .*\.\.{history.commits['hungry'][:8]}", alerts)
     (graph,) = history.path.glob("html/graphs/*/**/machine-cpu-*/**/suite.Double.peakmem_forward.json")
     assert [values and values[0] for _, values in json.loads(graph.read_text())][-3:] == [4000, 8000, 32_000]
     with socket.socket() as probe:

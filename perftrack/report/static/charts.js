@@ -25,6 +25,16 @@ function axis(title, settings = {}) {
   return { title: { text, standoff: 8 }, gridcolor: line, linecolor: line, zeroline: false, automargin: true, ...settings };
 }
 
+/** It spans a tenth of its values at least, so that a flat series looks flat and stays near its value. */
+function linearAxis(title, values) {
+  const finite = values.filter(Number.isFinite);
+  const [low, high] = [Math.min, Math.max].map((pick) => finite.reduce((a, b) => pick(a, b), finite[0] ?? 0));
+  const reach = 0.58 * (Math.max(high - low, Math.abs(high) / 10) || 1);
+  const middle = (low + high) / 2;
+  const range = [low > 0 ? Math.max(middle - reach, 0) : middle - reach, middle + reach];
+  return axis(title, { type: "linear", range, exponentformat: "e", minexponent: 5 });
+}
+
 /** Ticks at 1, 2 and 5, written out. plotly's own label a log axis with bare digits. */
 function logAxis(title, values, label = String) {
   const positive = values.filter((value) => value > 0 && Number.isFinite(value));

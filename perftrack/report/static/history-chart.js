@@ -64,7 +64,7 @@ function drawHistory({ points, series, timeline, unit, relative, alone, log }, o
       anchor: "y2",
     }),
     yaxis: {
-      ...(log ? logAxis(title, [own, ...peers].flatMap((trace) => trace.y)) : axis(title, { type: "linear", exponentformat: "e" })),
+      ...(log ? logAxis : linearAxis)(title, [own, ...band, ...peers].flatMap((trace) => trace.y)),
       domain: [0.07, 1],
       fixedrange: true,
     },

@@ -34,14 +34,14 @@ function drawRoofline({ id, bandwidth, matmul, points }) {
     };
   });
   const traces = [...ceilings, ...kernels];
-  const label = (text, x, flops, xanchor, yanchor) => ({
-    text: plain(text), x: Math.log10(x), y: Math.log10(flops / TERA), xanchor, yanchor, showarrow: false,
+  const label = (lines, x, flops, xanchor, yanchor) => ({
+    text: hoverText(...lines), align: "right", x: Math.log10(x), y: Math.log10(flops / TERA), xanchor, yanchor, showarrow: false,
   });
   // The matmul ceilings lie too close together for a label each.
-  const labels = [label("copy rate", Math.sqrt(left * ridge), Math.sqrt(left * ridge) * bandwidth, "right", "bottom")];
-  if (rates.length) labels.push(label(rates[0][0], right, rates[0][1], "right", "bottom"));
+  const labels = [label(["copy rate"], Math.sqrt(left * ridge), Math.sqrt(left * ridge) * bandwidth, "right", "bottom")];
+  if (rates.length) labels.push(label([rates[0][0]], right, rates[0][1], "right", "bottom"));
   if (rates.length > 1) {
-    labels.push(label(rates.slice(1).map(([dtype]) => dtype).join(", "), right, rates.at(-1)[1], "right", "top"));
+    labels.push(label(rates.slice(1).map(([dtype]) => dtype), right, rates.at(-1)[1], "right", "top"));
   }
   return draw(`chart-${id}`, traces, {
     xaxis: { ...logAxis("FLOPs per byte", [left, right]), range: [left, right].map(Math.log10) },
