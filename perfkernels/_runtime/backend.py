@@ -30,8 +30,8 @@ class Target:
     multiprocessors: int
 
     @property
-    def launches_early(self) -> bool:
-        """Whether a launch can overlap the end of the one before. The interpreter has no such thing."""
+    def has_hopper_features(self) -> bool:
+        """Early launches and warp specialization, which the interpreter lacks."""
         return self.hopper and not _INTERPRETER_IS_ON
 
 

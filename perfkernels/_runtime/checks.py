@@ -29,3 +29,21 @@ def check_eps(eps: float) -> None:
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
     if not eps >= 0:
         raise ValueError(f"eps must be zero or more, not {eps}")
+
+
+def check_rank(name: str, value: torch.Tensor, least: int, most: int | None = None) -> None:
+    if value.ndim < least or (most is not None and value.ndim > most):
+        wanted = f"{least}" if most == least else f"at least {least}"
+        raise ValueError(f"{name} must have {wanted} dimensions, but has shape {tuple(value.shape)}")
+
+
+def check_vector(name: str, value: torch.Tensor, length: int, device: torch.device) -> None:
+    """A float tensor of any shape that holds this many values."""
+    check_tensor(name, value, device)
+    if value.numel() != length:
+        raise ValueError(f"{name} must hold {length} values, but has shape {tuple(value.shape)}")
+
+
+def check_out_dtype(out_dtype: torch.dtype) -> None:
+    if out_dtype not in FLOAT_DTYPES:
+        raise TypeError(f"out_dtype must be {' or '.join(map(str, FLOAT_DTYPES))}, not {out_dtype}")

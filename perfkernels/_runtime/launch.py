@@ -2,10 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+
+_Setting = TypeVar("_Setting")
 
 
 def ceil_div(size: int, block: int) -> int:
@@ -23,6 +25,16 @@ def common_alignment(*counts: int) -> int:
     stride whose divisibility changes with the batch size or length, and would make it compile anew.
     """
     return math.gcd(16, *counts)
+
+
+def unit_stride(tensor: torch.Tensor) -> torch.Tensor:
+    """Kernels take any strides but the last."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def for_width(settings: dict[int, _Setting], width: int) -> _Setting:
+    """The entry with the smallest key that is at least `width`."""
+    return settings[min(widest for widest in settings if width <= widest)]
 
 
 class Launch:
@@ -43,7 +55,13 @@ class Launch:
         self.options = {"num_warps": warps, "launch_pdl": constants.get("EARLY", False)}
         values = [constants[name] for name in kernel.arg_names[len(kernel.arg_names) - len(constants) :]]
         self.fixed_arguments = (*scalars, *values)
+        self.descriptors: dict[int, Callable[[torch.Tensor], Any]] = {}
+        """By position: wraps a tensor that the kernel takes as a TMA descriptor."""
         self._binaries = _binaries[kernel.fn, warps, *values]
+
+    def arguments(self, tensors: Sequence[Any]) -> list[Any]:
+        described = (self.descriptors[i](t) if i in self.descriptors else t for i, t in enumerate(tensors))
+        return [*described, *self.fixed_arguments]
 
     def __call__(self, *tensors: Any) -> None:
         device = tensors[0].get_device()
@@ -63,11 +81,13 @@ class Launch:
         known = self._binaries.get(tuple(key))
         # A profiler's launch hooks are called by Triton's own path.
         if known and aligned and not known.hooks.calls and device == torch._C._cuda_getDevice():
+            for position in self.descriptors:
+                addresses[position] = self.descriptors[position](tensors[position])
             stream = torch._C._cuda_getCurrentRawStream(device)
             known.run(self.programs, 1, 1, stream, *known.header, *addresses, *self.fixed_arguments)
             return
         with torch.cuda.device_of(tensors[0]):
-            binary = self.kernel[(self.programs,)](*tensors, *self.fixed_arguments, **self.options)
+            binary = self.kernel[(self.programs,)](*self.arguments(tensors), **self.options)
         if aligned and device >= 0 and not known and (direct := _direct_entry(binary)):
             self._binaries[tuple(key)] = direct
 

@@ -29,7 +29,7 @@ def compile_only(capability: int) -> Iterator[dict[str, Any]]:
                 assert parameter.do_not_specialize and parameter.annotation, (
                     f"{parameter.name} is specialized"
                 )
-        binary = self.kernel.warmup(*tensors, *self.fixed_arguments, grid=(1,), **self.options)
+        binary = self.kernel.warmup(*self.arguments(tensors), grid=(1,), **self.options)
         binaries[binary.hash] = binary
 
     with (

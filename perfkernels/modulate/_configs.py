@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from perfkernels._runtime.backend import Target
-from perfkernels._runtime.launch import next_power_of_2
+from perfkernels._runtime.launch import for_width, next_power_of_2
 
 # A wider row does not fit one program's registers, and is normalized in two passes.
 WIDEST_ROW = 8192
@@ -47,24 +47,20 @@ _HOPPER_NORM_BACKWARD = {
 def forward_tile(target: Target, dim: int, norm: bool) -> Tile:
     if not target.hopper or dim <= 128:
         return _portable_tile(dim, norm)
-    return _for_width(_HOPPER_NORM_FORWARD, dim) if norm and dim <= WIDEST_ROW else Tile(16, 128, 8)
+    return for_width(_HOPPER_NORM_FORWARD, dim) if norm and dim <= WIDEST_ROW else Tile(16, 128, 8)
 
 
 def backward_tile(target: Target, dim: int, norm: bool) -> Tile:
     if not target.hopper or dim <= 128:
         return _portable_tile(dim, norm)
     if dim <= (WIDEST_ROW if norm else 512):
-        return _for_width(_HOPPER_NORM_BACKWARD, dim)
+        return for_width(_HOPPER_NORM_BACKWARD, dim)
     return Tile(2, 1024, 4, stages=5 if dim % 1024 else 3, programs_per_sm=2)
 
 
 def partials_tile(target: Target) -> Tile:
     """Small, since there are as few as 4 partial sums to add in a large batch, and 264 in a batch of 1."""
     return Tile(16, 32, 2)
-
-
-def _for_width(tiles: dict[int, Tile], dim: int) -> Tile:
-    return next(tile for widest, tile in tiles.items() if dim <= widest)
 
 
 def _portable_tile(dim: int, norm: bool) -> Tile:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from perfkernels._runtime.backend import import_kernels, plan_cache, target_of
-from perfkernels._runtime.launch import Launch, ceil_div, common_alignment
+from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, unit_stride
 from perfkernels.modulate import _configs
 
 Sizes = tuple[int, ...]
@@ -117,10 +117,6 @@ def _contiguous_like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
-def unit_stride(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(2) == 1 else tensor.contiguous()
-
-
 def _kernels() -> Any:
     return import_kernels("perfkernels.modulate._kernels")
 
@@ -198,7 +194,7 @@ def _backward_launches(
         BLOCK_T=tile.tokens,
         BLOCK_D=tile.columns,
         STAGES=tile.stages,
-        EARLY=target.launches_early,
+        EARLY=target.has_hopper_features,
     )
     means = sums = None
     if norm and column_tiles > 1:
@@ -214,7 +210,7 @@ def _backward_launches(
             DIM=dim,
             BLOCK_P=parts,
             BLOCK_D=columns,
-            EARLY=target.launches_early,
+            EARLY=target.has_hopper_features,
         )
     return BackwardPlan(means, gradients, sums, batch * chunks * 2 * dim, shift_shape[1] > 1)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from perfkernels._runtime.autograd import first_order_only, quick_apply
 from perfkernels._runtime.backend import CheckedCalls, is_traced, signature, uses_triton
 from perfkernels._runtime.checks import check_eps, check_tensor
+from perfkernels._runtime.launch import unit_stride
 from perfkernels.modulate import _launch, reference
 
 
@@ -53,7 +54,7 @@ def _modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float | None) -> Ten
         return reference.modulate(*rows, eps, out_dtype).contiguous().view(x.shape)
     if is_traced(x, scale, shift):
         return _forward_op(*rows, eps, out_dtype)[0].view(x.shape)
-    rows = _launch.unit_stride(rows[0]), _launch.unit_stride(rows[1]), _launch.unit_stride(rows[2])
+    rows = unit_stride(rows[0]), unit_stride(rows[1]), unit_stride(rows[2])
     plan = _launch.plan_forward(*rows, eps, out_dtype)
     if not all(map(_same_memory, rows, (x, scale, shift))):
         return _run(plan, *rows).view(x.shape)
@@ -114,9 +115,7 @@ class _Modulate(torch.autograd.Function):
             return *plan.run(dy, x, scale, stats, *shift_layout), None
 
         x_rows, scale_rows, shift_rows = forward.shapes
-        rows = [
-            _launch.unit_stride(t) for t in (dy.reshape(x_rows), x.reshape(x_rows), scale.reshape(scale_rows))
-        ]
+        rows = [unit_stride(t) for t in (dy.reshape(x_rows), x.reshape(x_rows), scale.reshape(scale_rows))]
         plan = _launch.plan_backward(rows[0], rows[1], rows[2], stats is not None, shift_rows)
         if all(map(_same_memory, rows, (dy, x, scale))):
             forward.backward_plans[key] = plan

@@ -14,6 +14,9 @@ import tempfile
 from perfkernels._runtime.offline import compile_only
 from tests.kernels.support import run_python
 
+# Ada offers a program less shared memory than any other supported card.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+
 
 def binaries_of(function, capability):
     name = f"{function.__module__}:{function.__name__}"

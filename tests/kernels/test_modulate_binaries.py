@@ -4,10 +4,7 @@ import pytest
 import torch
 
 from perfkernels import fused_modulate, layer_norm_modulate
-from tests.kernels.offline import binaries_of
-
-# Ada offers a program less shared memory than any other supported card.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+from tests.kernels.offline import SHARED_BYTES, binaries_of
 
 
 def run_step(function, batch, tokens, dim, dtype=torch.bfloat16, modifier_tokens=1):
