@@ -1,6 +1,29 @@
 """Fast Triton kernels for transformers."""
 
+from perfkernels import nn
 from perfkernels._runtime.backend import force_portable
 from perfkernels.modulate.ops import fused_modulate, layer_norm_modulate
+from perfkernels.nn.conversion import convert
+from perfkernels.quantize.ops import (
+    dequantize_rowwise,
+    quantize_columnwise_and_transpose,
+    quantize_global,
+    quantize_global_transpose,
+    quantize_rowwise,
+)
+from perfkernels.switchback.ops import int8_matmul_mixed_dequantize, int8_matmul_rowwise_dequantize
 
-__all__ = ["force_portable", "fused_modulate", "layer_norm_modulate"]
+__all__ = [
+    "convert",
+    "dequantize_rowwise",
+    "force_portable",
+    "fused_modulate",
+    "int8_matmul_mixed_dequantize",
+    "int8_matmul_rowwise_dequantize",
+    "layer_norm_modulate",
+    "nn",
+    "quantize_columnwise_and_transpose",
+    "quantize_global",
+    "quantize_global_transpose",
+    "quantize_rowwise",
+]

@@ -1,0 +1,97 @@
+"""A linear layer whose output and input gradient are int8 matmuls."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from perfkernels._runtime.checks import check_tensor
+from perfkernels.switchback.linear import frozen_linear, quantize_weight, switchback_linear
+
+
+class SwitchBackLinear(nn.Linear):
+    """Takes the place of `nn.Linear`, and has its parameters.
+
+    Activations are quantized by row. The weight is quantized as a whole, or with `vector_wise_quantization`
+    by row for the output and by column for the input gradient. `mem_efficient` saves the input for the
+    backward in int8.
+    """
+
+    W_int8: Tensor
+    state_W: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        vector_wise_quantization: bool = False,
+        mem_efficient: bool = False,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.vector_wise_quantization = vector_wise_quantization
+        self.mem_efficient = mem_efficient
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, **options: bool) -> Self:
+        """A layer that shares the parameters of `linear`."""
+        layer = cls(linear.in_features, linear.out_features, linear.bias is not None, "meta", None, **options)
+        layer.weight, layer.bias = linear.weight, linear.bias
+        return layer.train(linear.training)
+
+    @property
+    def is_prepared(self) -> bool:
+        return "W_int8" in self._buffers
+
+    def prepare_for_eval(self) -> None:
+        """Replace `weight` by the buffers `W_int8` and `state_W`, so that it is quantized only once."""
+        if not self.is_prepared:
+            check_tensor("weight", self.weight)
+            self._freeze(*quantize_weight(self.weight.detach(), self.vector_wise_quantization))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.is_prepared:
+            return frozen_linear(x, self.W_int8, self.state_W, self.bias)
+        return switchback_linear(x, self.weight, self.bias, self.vector_wise_quantization, self.mem_efficient)
+
+    def extra_repr(self) -> str:
+        flags = ("vector_wise_quantization", "mem_efficient", "is_prepared")
+        return ", ".join([super().extra_repr(), *(f"{flag}=True" for flag in flags if getattr(self, flag))])
+
+    def _freeze(self, codes: Tensor, state: Tensor) -> None:
+        del self.weight
+        self.register_buffer("W_int8", codes)
+        self.register_buffer("state_W", state)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`.half()` must not round the state, which would shift every output."""
+        state = self.state_W if self.is_prepared else None
+        super()._apply(fn, recurse)
+        if state is not None and self.state_W.dtype != state.dtype and not state.is_meta:
+            self.state_W = state.to(self.state_W.device)
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Either form of the weight loads into either form of the layer. `state_dict` is torch's own copy."""
+        weight_key, codes_key, state_key = (prefix + name for name in ("weight", "W_int8", "state_W"))
+        shape = (self.out_features, self.in_features)
+        if self.is_prepared and weight_key in state_dict and state_dict[weight_key].shape == shape:
+            weight = state_dict.pop(weight_key).detach()
+            state_dict[codes_key], state_dict[state_key] = quantize_weight(weight, self.state_W.numel() > 1)
+        elif not self.is_prepared and codes_key in state_dict and state_key in state_dict:
+            codes = self.weight.new_empty(shape, dtype=torch.int8)
+            states = self.out_features if self.vector_wise_quantization else 1
+            # Otherwise torch reports the keys, and the weight must still be there afterwards.
+            if (state_dict[codes_key].shape, state_dict[state_key].shape) == (shape, (states,)):
+                self._freeze(codes, codes.new_empty(states, dtype=torch.float32))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+# bitsandbytes' names for the three forms.
+SwitchBackLinearGlobal = functools.partial(SwitchBackLinear, vector_wise_quantization=False)
+SwitchBackLinearGlobalMemEfficient = functools.partial(SwitchBackLinear, mem_efficient=True)
+SwitchBackLinearVectorwise = functools.partial(SwitchBackLinear, vector_wise_quantization=True)

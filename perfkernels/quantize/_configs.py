@@ -1,0 +1,54 @@
+"""Launch settings of the quantizers. `python -m scripts.tuning quantize` finds Hopper's."""
+
+from typing import NamedTuple
+
+from perfkernels._runtime.backend import Target
+from perfkernels._runtime.launch import for_width, next_power_of_2
+
+# A wider row does not fit one program's registers, and is read twice.
+WIDEST_ROW = 16384
+
+
+class RowTile(NamedTuple):
+    rows: int
+    warps: int
+    stages: int = 1
+    programs_per_sm: int = 0
+    """0 gives each tile a program of its own."""
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    steps: int = 1
+
+
+# Each entry serves the widths up to its key. A plain row wants few warps, so that its maximum is found
+# with few barriers. With column sums a program stays, and needs stages to keep loads in flight.
+_HOPPER_ROWS = {1024: RowTile(2, 2), 2048: RowTile(1, 2), 8192: RowTile(1, 4), 16384: RowTile(1, 16)}
+_HOPPER_ROWS_WITH_SUMS = {
+    1024: RowTile(2, 4, 3, 8),
+    2048: RowTile(1, 4, 3, 8),
+    4096: RowTile(1, 4, 4, 2),
+    6144: RowTile(1, 8, 4, 2),
+    8192: RowTile(2, 16, 3, 1),
+    16384: RowTile(1, 32, 3, 1),
+}
+
+
+def row_tile(target: Target, dim: int, sum_columns: bool) -> RowTile:
+    if target.hopper and dim > 512:
+        return for_width(_HOPPER_ROWS_WITH_SUMS if sum_columns else _HOPPER_ROWS, dim)
+    columns = next_power_of_2(max(dim, 16))
+    warps = max(columns // 1024, 4)
+    return RowTile(max(1024 // columns, 1), warps, programs_per_sm=16 // warps if sum_columns else 0)
+
+
+def absmax_tile(by_column: bool) -> Tile:
+    """Narrow for columns, since every column of a tile costs an atomic."""
+    return Tile(32, 64, 4, steps=4) if by_column else Tile(8, 256, 8, steps=4)
+
+
+def codes_tile(transpose: bool) -> Tile:
+    return Tile(128, 64, 4) if transpose else Tile(16, 256, 4)

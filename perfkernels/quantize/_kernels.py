@@ -1,0 +1,123 @@
+"""Triton kernels of the quantizers. Row strides are in units of ALIGN elements; outputs are contiguous."""
+
+import triton
+import triton.language as tl
+
+_SIZES = ["rows", "row_units", "width_units", "stride", "tiles"]
+GLOBAL, ROWWISE, COLUMNWISE = (tl.constexpr(scope) for scope in range(3))
+
+
+@triton.jit
+def _magnitude_bits(x):
+    """They order as the magnitudes do, with NaN above infinity. A float maximum would drop the NaN."""
+    return tl.abs(x.to(tl.float32)).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _codes(x, absmax):
+    """round-half-to-even(127 · x / absmax), without a division for each element."""
+    value = x.to(tl.float32)
+    if x.dtype != tl.float16:
+        boost = tl.where(absmax < 1e-30, 2.0**64, 1.0)  # or 127 / absmax would overflow
+        value, absmax = value * boost, absmax * boost
+    quotient = value * tl.div_rn(127.0, tl.where(absmax == 0, 1.0, absmax))
+    # That is up to 2 ulp off, which would break a tie the wrong way. A quotient of 16-bit numbers is a tie
+    # or at least 32 ulp from one, so rounding off its last 3 bits puts that right.
+    quotient = ((quotient.to(tl.int32, bitcast=True) + 4) & -8).to(tl.float32, bitcast=True)
+    # Adding 1.5 · 2^23 rounds to even and leaves the integer in the low byte; a NaN leaves 0.
+    return (quotient + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def quantize_rows(
+    x_ptr, codes_ptr, state_ptr, partials_ptr, rows: tl.int64, stride: tl.int64, tiles: tl.int32,
+    DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr,
+):  # fmt: skip
+    """One program owns every n-th tile of whole rows. It reads them once, and writes codes and state.
+
+    With `partials_ptr` it also writes its share of each column's sum, which is a bias gradient.
+    """
+    columns = tl.arange(0, BLOCK_D)[None, :]
+    sums = tl.zeros((1, BLOCK_D), tl.float32)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+        row = tl.cast(tile, tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+        inside = (row < rows) & (columns < DIM)
+        x = tl.load(x_ptr + row * stride * ALIGN + columns, inside, 0.0)
+        absmax = tl.max(_magnitude_bits(x), 1, keep_dims=True).to(tl.float32, bitcast=True)
+        # The hint keeps the codes in the layout of x, so that they need not pass through shared memory.
+        targets = tl.max_contiguous(row * DIM + columns, (1, 8))
+        tl.store(codes_ptr + targets, _codes(x, absmax), inside)
+        tl.store(state_ptr + row, absmax, row < rows)
+        if partials_ptr is not None:
+            sums += tl.sum(x.to(tl.float32), 0, keep_dims=True)
+    if partials_ptr is not None:
+        tl.store(partials_ptr + tl.program_id(0) * DIM + columns, sums, columns < DIM)
+
+
+@triton.jit
+def _tile(tile, width, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr, STEPS: tl.constexpr = 1):
+    across = tl.cdiv(width, BLOCK_D).to(tl.int32)
+    row = (tile // across).to(tl.int64) * (STEPS * BLOCK_R) + tl.arange(0, BLOCK_R)[:, None]
+    return row, (tile % across).to(tl.int64) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def absmax_tiles(
+    x_ptr, state_ptr, rows: tl.int64, width_units: tl.int64, stride: tl.int64,
+    ALIGN: tl.constexpr, SCOPE: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
+    STEPS: tl.constexpr,
+):  # fmt: skip
+    """One program reads STEPS tiles, one below the other, and raises a zeroed state. Order cannot matter."""
+    width = width_units * ALIGN
+    row, column = _tile(tl.program_id(0), width, BLOCK_R, BLOCK_D, STEPS)
+    state_ptr = state_ptr.to(tl.pointer_type(tl.int32))
+    bits = tl.zeros((BLOCK_R, BLOCK_D), tl.int32)
+    for step in tl.static_range(STEPS):
+        below = row + step * BLOCK_R
+        x = tl.load(x_ptr + below * stride * ALIGN + column, (below < rows) & (column < width), 0.0)
+        if SCOPE == ROWWISE:
+            tl.atomic_max(
+                state_ptr + below, tl.max(_magnitude_bits(x), 1, keep_dims=True), below < rows, "relaxed"
+            )
+        bits = tl.maximum(bits, _magnitude_bits(x))
+    if SCOPE == COLUMNWISE:
+        tl.atomic_max(state_ptr + column, tl.max(bits, 0, keep_dims=True), column < width, "relaxed")
+    elif SCOPE == GLOBAL:
+        tl.atomic_max(state_ptr, tl.max(bits), sem="relaxed")
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def quantize_tiles(
+    x_ptr, state_ptr, codes_ptr, row_units: tl.int64, width_units: tl.int64, stride: tl.int64,
+    ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr, SCOPE: tl.constexpr, TRANSPOSE: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """One program owns one tile: it reads it of x and writes it of the codes, transposed if need be."""
+    rows, width = row_units * ROW_ALIGN, width_units * ALIGN
+    # Last tile first: the pass for the absmax has just left the end of x in the L2 cache.
+    row, column = _tile(tl.num_programs(0) - 1 - tl.program_id(0), width, BLOCK_R, BLOCK_D)
+    inside = (row < rows) & (column < width)
+    x = tl.load(x_ptr + row * stride * ALIGN + column, inside, 0.0)
+    if SCOPE == GLOBAL:
+        absmax = tl.load(state_ptr)
+    elif SCOPE == ROWWISE:
+        absmax = tl.load(state_ptr + row, row < rows, 1.0)
+    else:
+        absmax = tl.load(state_ptr + column, column < width, 1.0)
+    targets = column * rows + row if TRANSPOSE else row * width + column
+    tl.store(codes_ptr + targets, _codes(x, absmax), inside)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def dequantize_tiles(
+    codes_ptr, state_ptr, out_ptr, rows: tl.int64, width_units: tl.int64, stride: tl.int64,
+    ALIGN: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """One program owns one tile: it reads it of the codes and writes it of the output."""
+    width = width_units * ALIGN
+    row, column = _tile(tl.program_id(0), width, BLOCK_R, BLOCK_D)
+    inside = (row < rows) & (column < width)
+    codes = tl.load(codes_ptr + tl.max_contiguous(row * stride * ALIGN + column, (1, 8)), inside)
+    step = tl.div_rn(tl.load(state_ptr + row, row < rows).to(tl.float32), 127.0)
+    tl.store(out_ptr + row * width + column, codes.to(tl.float32) * step, inside)

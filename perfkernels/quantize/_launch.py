@@ -1,0 +1,127 @@
+"""Allocates outputs and launches the quantizers. Every `x` here is a matrix that is not empty."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perfkernels._runtime.backend import import_kernels, plan_cache, target_of
+from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, next_power_of_2, unit_stride
+from perfkernels.quantize import _configs
+from perfkernels.quantize.reference import COLUMNWISE, GLOBAL, ROWWISE
+
+Layout = tuple[torch.device, int, int, int]
+"""The device, rows, width and row stride."""
+
+
+def empty_state(x: Tensor, scope: int) -> Tensor:
+    return x.new_empty({GLOBAL: 1, ROWWISE: x.shape[0], COLUMNWISE: x.shape[1]}[scope], dtype=torch.float32)
+
+
+def empty_codes(
+    x: Tensor, state: Tensor | None = None, scope: int = ROWWISE, transpose: bool = False
+) -> Tensor:
+    return x.new_empty(x.shape[::-1] if transpose else x.shape, dtype=torch.int8)
+
+
+def empty_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor]:
+    state = empty_state(x, ROWWISE)
+    return empty_codes(x), state, state.new_empty(x.shape[1] if sum_columns else 0)
+
+
+def empty_dequantized(x: Tensor, state: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return x.new_empty(x.shape, dtype=out_dtype)
+
+
+def absmax(x: Tensor, scope: int) -> Tensor:
+    x, state = unit_stride(x), empty_state(x, scope).zero_()
+    _absmax_launch(_layout(x), scope)(x, state)
+    return state
+
+
+def codes(x: Tensor, state: Tensor, scope: int, transpose: bool) -> Tensor:
+    x, result = unit_stride(x), empty_codes(x, transpose=transpose)
+    _codes_launch(_layout(x), scope, transpose)(x, state.contiguous(), result)
+    return result
+
+
+def quantize_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor]:
+    x = unit_stride(x)
+    if x.shape[1] > _configs.WIDEST_ROW:
+        state = absmax(x, ROWWISE)
+        sums = x.sum(0, dtype=torch.float32) if sum_columns else state.new_empty(0)
+        return codes(x, state, ROWWISE, False), state, sums
+    launch = _rows_launch(_layout(x), sum_columns)
+    result, state = empty_codes(x), empty_state(x, ROWWISE)
+    partials = state.new_empty((launch.programs, x.shape[1])) if sum_columns else None
+    launch(x, result, state, partials)
+    return result, state, state.new_empty(0) if partials is None else partials.sum(0)
+
+
+def dequantize_rows(x: Tensor, state: Tensor, out_dtype: torch.dtype) -> Tensor:
+    x, result = unit_stride(x), empty_dequantized(x, state, out_dtype)
+    _dequantize_launch(_layout(x))(x, state.contiguous(), result)
+    return result
+
+
+def _kernels() -> Any:
+    return import_kernels("perfkernels.quantize._kernels")
+
+
+def _layout(x: Tensor) -> Layout:
+    rows, width = x.shape
+    return x.device, rows, width, x.stride(0) if rows > 1 else width
+
+
+@plan_cache
+def _rows_launch(layout: Layout, sum_columns: bool) -> Launch:
+    device, rows, dim, stride = layout
+    target, align = target_of(device), common_alignment(dim, stride)
+    tile = _configs.row_tile(target, dim, sum_columns)
+    tiles = ceil_div(rows, tile.rows)
+    return Launch(
+        _kernels().quantize_rows,
+        min(tiles, target.multiprocessors * tile.programs_per_sm or tiles),
+        (rows, stride // align, tiles),
+        tile.warps,
+        DIM=dim,
+        ALIGN=align,
+        BLOCK_R=tile.rows,
+        BLOCK_D=next_power_of_2(max(dim, 16)),
+        STAGES=tile.stages,
+    )
+
+
+@plan_cache
+def _absmax_launch(layout: Layout, scope: int) -> Launch:
+    tile = _configs.absmax_tile(scope == COLUMNWISE)
+    return _tiled(_kernels().absmax_tiles, layout, tile, SCOPE=scope, STEPS=tile.steps)
+
+
+@plan_cache
+def _codes_launch(layout: Layout, scope: int, transpose: bool) -> Launch:
+    tile = _configs.codes_tile(transpose)
+    row_align = 16 if transpose and layout[1] % 16 == 0 else 1
+    return _tiled(
+        _kernels().quantize_tiles, layout, tile, ROW_ALIGN=row_align, SCOPE=scope, TRANSPOSE=transpose
+    )
+
+
+@plan_cache
+def _dequantize_launch(layout: Layout) -> Launch:
+    return _tiled(_kernels().dequantize_tiles, layout, _configs.codes_tile(False))
+
+
+def _tiled(kernel: Any, layout: Layout, tile: _configs.Tile, **constants: Any) -> Launch:
+    _, rows, width, stride = layout
+    align = common_alignment(width, stride)
+    return Launch(
+        kernel,
+        ceil_div(rows, tile.rows * tile.steps) * ceil_div(width, tile.columns),
+        (rows // constants.get("ROW_ALIGN", 1), width // align, stride // align),
+        tile.warps,
+        ALIGN=align,
+        BLOCK_R=tile.rows,
+        BLOCK_D=tile.columns,
+        **constants,
+    )

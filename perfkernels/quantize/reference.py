@@ -1,0 +1,35 @@
+"""The maths, in plain torch, on matrices.
+
+A code is round-half-to-even(127 · x / absmax), and the state is absmax itself, in fp32. Where absmax is
+zero or not finite the codes are 0, so a NaN or an infinity lives on in the state alone.
+"""
+
+import torch
+from torch import Tensor
+
+# Which elements share one absmax.
+GLOBAL, ROWWISE, COLUMNWISE = 0, 1, 2
+
+
+def absmax(x: Tensor, scope: int) -> Tensor:
+    lines = {GLOBAL: x.reshape(1, x.numel()), ROWWISE: x, COLUMNWISE: x.t()}[scope]
+    if lines.shape[1] == 0:
+        return x.new_zeros(lines.shape[0], dtype=torch.float32)
+    return lines.abs().amax(1).float()
+
+
+def codes(x: Tensor, state: Tensor, scope: int, transpose: bool) -> Tensor:
+    quotient = 127 * x.double() / (state[:, None] if scope == ROWWISE else state).double()
+    result = quotient.nan_to_num(0.0).round().to(torch.int8)
+    return (result.t() if transpose else result).contiguous()
+
+
+def quantize_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, the state, and each column's sum in fp32, which is empty unless asked for."""
+    state = absmax(x, ROWWISE)
+    sums = x.sum(0, dtype=torch.float32) if sum_columns else state.new_empty(0)
+    return codes(x, state, ROWWISE, False), state, sums
+
+
+def dequantize_rows(x: Tensor, state: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return (x * (state.float()[:, None] / 127)).to(out_dtype).contiguous()

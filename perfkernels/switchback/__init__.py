@@ -1,0 +1,1 @@
+"""Int8 matmuls with fused dequantization, and the SwitchBack linear layer built on them."""

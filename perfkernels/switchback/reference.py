@@ -1,0 +1,13 @@
+"""The maths, in plain torch."""
+
+import torch
+from torch import Tensor
+
+
+def matmul_dequantize(
+    a: Tensor, w: Tensor, state_x: Tensor, state_w: Tensor, bias: Tensor | None, out_dtype: torch.dtype
+) -> Tensor:
+    """For codes `a` (M, K) and `w` (N, K). `state_w` holds N values, or one for all."""
+    product = a.double() @ w.double().t()  # exact: the sums stay far below 2^53
+    result = product * state_x.double()[:, None] * state_w.double() / 127**2
+    return (result if bias is None else result + bias).to(out_dtype)

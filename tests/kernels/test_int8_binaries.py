@@ -1,0 +1,39 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from perfkernels.nn import SwitchBackLinear
+from tests.kernels.offline import SHARED_BYTES, binaries_of
+
+
+def run_step(rows, inputs, outputs, **options):
+    layer = SwitchBackLinear(inputs, outputs, dtype=torch.float16, device="meta", **options).to_empty(
+        device="cpu"
+    )
+    y = layer(torch.empty(rows, inputs, dtype=torch.float16, requires_grad=True))
+    y.backward(torch.empty_like(y))
+
+
+def usual_layers():
+    run_step(1, 1024, 4096)
+    run_step(1, 256, 16384, vector_wise_quantization=True, mem_efficient=True)
+
+
+def many_lengths():
+    for rows in (*range(1000, 1101, 3), 1024):
+        run_step(rows, 256, 256)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_usual_layers_use_tensor_cores_fit_and_do_not_spill(capability):
+    binaries = binaries_of(usual_layers, capability)
+    matmuls = {(binary["name"], binary["wgmma"]) for binary in binaries if "matmul" in binary["name"]}
+    assert matmuls == {("int8_matmul_hopper", True) if capability == 90 else ("int8_matmul", False)}
+    assert [binary for binary in binaries if binary["stack_bytes"]] == []
+    assert max(binary["shared_bytes"] for binary in binaries) <= SHARED_BYTES[capability]
+
+
+def test_a_new_length_compiles_nothing():
+    # Each kernel has one form for the forward and one for the backward.
+    assert max(Counter(binary["name"] for binary in binaries_of(many_lengths, 90)).values()) == 2
