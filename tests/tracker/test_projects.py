@@ -19,9 +19,9 @@ pathlib.Path("src/toy/built.py").write_text("NUMBER = " + pathlib.Path("number")
 SETUP = """
 import runpy, setuptools
 runpy.run_path("generate.py")
-setuptools.setup(name="{name}", version="0.1.0", cmdclass={{}})
+setuptools.setup(name="{name}", version="0.1.0", install_requires=["torch"], cmdclass={{}})
 """
-WHEEL = "python -m pip wheel --no-deps --no-index --no-build-isolation"
+WHEEL = "python -m pip wheel --no-index --no-build-isolation"
 
 PLAIN_SUITE = """
 import toy
@@ -111,7 +111,7 @@ def test_a_build_in_place_runs_again_for_a_commit_seen_before_and_for_the_workin
     [
         {},
         {"build_command": [f"{WHEEL} -w dist ."]},
-        {"install_command": ["in-dir={env_dir} python -m pip install {wheel_file}"]},
+        {"install_command": ["in-dir={env_dir} python -m pip install --no-index {wheel_file}"]},
     ],
     ids=["found by itself", "makes only a wheel", "installs only"],
 )
