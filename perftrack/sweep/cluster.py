@@ -5,7 +5,9 @@ import importlib
 import logging
 import os
 import secrets
+import socket
 import tempfile
+import urllib.parse
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -63,12 +65,15 @@ class Cluster:
 @contextlib.contextmanager
 def connect(address: str | None) -> Iterator[Cluster]:
     """Without an address, a Ray of our own that ends with the context."""
-    ray = import_ray(loopback=address is None or address.rpartition(":")[0] in _LOOPBACK_HOSTS)
+    ray = import_ray(
+        loopback=address is None or address.rpartition(":")[0].removeprefix("ray://") in _LOOPBACK_HOSTS
+    )
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True))
         stack.callback(ray.shutdown)
         try:
             if address:
+                _knock(address)
                 ray.init(address, **_QUIET)
             else:
                 _start_local(ray, folder)
@@ -97,6 +102,15 @@ def without_api_server() -> contextlib.AbstractContextManager[Any]:
     It then asks cloud metadata services where it runs. That has no switch, and a sweep needs no server.
     """
     return mock.patch("ray._private.node.Node.start_api_server")
+
+
+def _knock(address: str) -> None:
+    """Raises if nothing listens there. Ray would keep trying for many minutes."""
+    if address != "auto":
+        parts = urllib.parse.urlsplit(address if "//" in address else f"//{address}")
+        if not (parts.hostname and parts.port):
+            raise ValueError("write the address as HOST:PORT")
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
 
 
 def _start_local(ray: Any, folder: str) -> None:

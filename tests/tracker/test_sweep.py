@@ -8,6 +8,7 @@ import json
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -214,6 +215,15 @@ def test_a_mistake_is_named_before_ray_starts(tmp_path, range_spec, settings, ca
     toy.commit()
     with pytest.raises(PerftrackError, match=cause):
         plan_of(toy, range_spec)
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once(toy, ray_folder):
+    toy.commit()
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        output = toy.perftrack("sweep", "main", "--address", address, status=2, TMPDIR=str(ray_folder))
+    assert f"Cannot join the Ray cluster at {address}" in output and "refused" in output
 
 
 def test_without_ray_the_extra_is_named(monkeypatch):
