@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 from perftrack.errors import PerftrackError
 from perftrack.git import Repository
+from perftrack.scaffold import render
 from perftrack.scaffold.run import WORKFLOW, run_init
 from tests.tracker.toy import Repo
 
@@ -112,3 +114,18 @@ def test_outside_a_repository(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(PerftrackError, match="inside a git repository"):
         init()
+
+
+def test_this_repositorys_workflow_is_the_template_with_its_own_install_step():
+    own = (ROOT / WORKFLOW).read_text()
+    start = own.index("      - name: Install the package")
+    install = own[start : own.index("      # HEAD is", start)]
+    assert own == render.workflow("main", "asv.conf.json", "results", install)
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
+def test_the_workflow_passes_actionlint(repo):
+    repo.git("branch", "--move", "release/1+2")
+    init(workflow=True)
+    done = subprocess.run(["actionlint", WORKFLOW], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
