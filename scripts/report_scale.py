@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Annotated
 
-import psutil  # type: ignore[import-untyped]
+import psutil  # type: ignore[import-untyped, unused-ignore]
 import typer
 
 from tests.report.browser import chromium

@@ -36,7 +36,8 @@ async function renderBenchmark(view, complaints) {
   Object.assign(byId("relative"), { checked: relative, disabled: !hasPeers });
   Object.assign(byId("alone"), { checked: alone, disabled: !hasPeers });
   byId("log").checked = log;
-  byId("heading").replaceChildren(benchmark.name, element("span", { class: "shape" }, shape));
+  const breakable = benchmark.name.split(/(?<=\.)/).flatMap((part) => [part, element("wbr")]);
+  byId("heading").replaceChildren(...breakable, element("span", { class: "shape" }, shape));
   document.title = `${benchmark.name} ${shape}`;
   byId("source").textContent = catalog.sources[benchmark.source] || "asv recorded no source.";
   const readings = everySeries.map(({ now }, index) => ({ ...now, shape: benchmark.shapes[index] }));
