@@ -30,7 +30,9 @@ def main() -> None:
         parser.error("the files hold no text")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    original = AutoModelForSequenceClassification.from_pretrained(options.model).to(device).eval()
+    # The original stays plain torch, with no kernels from the hub.
+    original = AutoModelForSequenceClassification.from_pretrained(options.model, use_kernels=False)
+    original.to(device).eval()
 
     @torch.no_grad()
     def predictions(model: torch.nn.Module) -> torch.Tensor:
