@@ -1,6 +1,8 @@
 """The `perftrack` command line. Commands import what they need, so that `--help` is quick."""
 
 import contextlib
+import os
+import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,6 +37,9 @@ def _reporting_errors() -> Iterator[None]:
         yield
     except PerftrackError as error:
         messages.print(f"perftrack: {error}")
+        raise typer.Exit(NOT_JUDGED) from error
+    except BrokenPipeError as error:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise typer.Exit(NOT_JUDGED) from error
     except Exception as error:
         traceback.print_exc()
