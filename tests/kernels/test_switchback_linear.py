@@ -7,7 +7,8 @@ from torch import nn
 
 import perfkernels
 from perfkernels.nn import SwitchBackLinear
-from tests.kernels.support import COMPILE_BACKEND, DEVICE, DTYPES, randn
+from tests.kernels import support
+from tests.kernels.support import COMPILE_BACKEND, DEVICE, DTYPES
 
 forms = pytest.mark.parametrize(
     "form",
@@ -17,8 +18,14 @@ forms = pytest.mark.parametrize(
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def make(inputs=48, outputs=40, **options):
-    return SwitchBackLinear(inputs, outputs, device=DEVICE, **options)
+# Weights and inputs have at most fp16's digits. With fp32's, a value can miss a tie by less than the kernel
+# resolves, and its code then differs by one from the emulation's.
+def make(inputs=48, outputs=40, dtype=torch.float32, **options):
+    return SwitchBackLinear(inputs, outputs, device=DEVICE, **options).half().to(dtype)
+
+
+def randn(*shape, dtype=torch.float32):
+    return support.randn(*shape, dtype=torch.float16).to(dtype)
 
 
 def rounded(x, axes):
