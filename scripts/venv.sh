@@ -23,6 +23,13 @@ import importlib.util; print(os.path.dirname(os.path.dirname(importlib.util.find
         # A CUDA build of torch brings its own Triton; a CPU build gets the one that torch 2.13 pairs with.
         has_package $python triton || [ "$(uname)" != Linux ] || $python -m pip install triton==3.7.1
         $python -m pip install --quiet --editable ".[$extras]"
+        # pip makes no command in .venv for a tool that it finds among the host's packages.
+        local tool version
+        for tool in asv:asv ruff:ruff mypy:mypy import-linter:lint-imports; do
+            [ ! -e ".venv/bin/${tool#*:}" ] || continue
+            version=$($python -m pip show "${tool%:*}" 2> /dev/null | sed -n 's/^Version: //p') || continue
+            $python -m pip install --quiet --ignore-installed --no-deps "${tool%:*}==$version"
+        done
         cp pyproject.toml "$stamp"
     fi
     export PATH="$PWD/.venv/bin:$PATH"
