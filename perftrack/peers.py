@@ -29,19 +29,21 @@ def _measure_all(
 ) -> dict[str, Any]:
     if request.mode is None and request.method != "track_error":
         return {}  # written by hand, so there is no telling what a peer would run
-    fields: dict[str, Any] = {"peers": {}, "unsupported_peers": {}}
-    for name, workload in workloads.items():
-        try:
-            fields["peers"][name] = _measure(benchmark, workload, request)
-        except Exception as error:  # a peer that refuses a shape is recorded with its reason
-            fields["unsupported_peers"][name] = summarize(error)
-    if request.mode and request.method == f"time_{request.mode}":
-        fields["limits"] = {}
-        for name, limit in benchmark.limits().items():
+    unsupported: dict[str, str] = {}
+
+    def measure_each(rivals: dict[str, Workload]) -> dict[str, float]:
+        values = {}
+        for name, workload in rivals.items():
             try:
-                fields["limits"][name] = _measure(benchmark, Workload(limit, benchmark.arguments), request)
-            except Exception as error:
-                fields["unsupported_peers"][name] = summarize(error)
+                values[name] = _measure(benchmark, workload, request)
+            except Exception as error:  # one that refuses a shape is recorded with its reason
+                unsupported[name] = summarize(error)
+        return values
+
+    fields: dict[str, Any] = {"peers": measure_each(workloads), "unsupported_peers": unsupported}
+    if request.mode and request.method == f"time_{request.mode}":
+        limits = {name: Workload(limit, benchmark.arguments) for name, limit in benchmark.limits().items()}
+        fields["limits"] = measure_each(limits)
         floor = copy_call(int(benchmark.cost_of(request.mode).bytes_moved))
         fields["floor_seconds"] = float(f"{median_time(floor):.5g}")
     return fields

@@ -14,6 +14,11 @@ _LOG_INTERVAL = 10.0
 messages = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
+def time_left(began: float, done: int, total: int) -> datetime.timedelta:
+    """At the pace so far. `began` is from `time.monotonic`."""
+    return datetime.timedelta(seconds=round((time.monotonic() - began) * (total - done) / done))
+
+
 def with_progress(items: Sequence[_Item], description: str) -> Iterator[_Item]:
     """A bar on a terminal, and a line now and then in a log."""
     if messages.is_terminal:
@@ -26,5 +31,5 @@ def with_progress(items: Sequence[_Item], description: str) -> Iterator[_Item]:
         now = time.monotonic()
         if now - last_line > _LOG_INTERVAL and done < len(items):
             last_line = now
-            left = datetime.timedelta(seconds=round((now - began) * (len(items) - done) / done))
+            left = time_left(began, done, len(items))
             messages.print(f"{description}: {done} of {len(items)}, about {left} left")

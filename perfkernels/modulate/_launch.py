@@ -201,7 +201,7 @@ def _backward_launches(
         means = _wide_rows(_kernels().row_gradient_means, shape, align, tuple(strides))
     groups = [sizes[0] if sizes[1] == 1 else 0 for sizes in (scale_shape, shift_shape)]
     if any(groups):
-        parts, columns, warps, *_ = _configs.partials_tile(target)
+        parts, columns, warps, *_ = _configs.partials_tile()
         sums = Launch(
             _kernels().sum_partials,
             sum(groups) * ceil_div(dim, columns),

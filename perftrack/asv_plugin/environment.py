@@ -129,7 +129,8 @@ class PerftrackEnvironment(BuildSteps, environment.Environment):
         except util.ProcessError as error:
             self.build_error = _last_words(error)
             raise
-        marker.write_text(json.dumps([self.checkout.roots, self.checkout.packages]))
+        checkout = self.checkout
+        marker.write_text(json.dumps([checkout.roots, checkout.packages]))
 
     def checkout_project(self, repo: Any, commit_hash: str) -> None:
         self._set_installed_commit_hash(None)  # a kill during the checkout leaves a mix of two commits

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from asv import runner, util
 from asv.commands import asv_profiling, compare, find, run
@@ -58,18 +59,6 @@ def _wrap(
 
 
 @contextlib.contextmanager
-def replaced(owner: Any, **replacements: Any) -> Iterator[None]:
-    originals = {name: vars(owner)[name] for name in replacements}
-    try:
-        for name, value in replacements.items():
-            setattr(owner, name, value)
-        yield
-    finally:
-        for name, value in originals.items():
-            setattr(owner, name, value)
-
-
-@contextlib.contextmanager
 def _measuring(command: Any, options: dict[str, Any]) -> Iterator[None]:
     conf, quick = options["conf"], options.get("quick")
     if quick:
@@ -90,7 +79,10 @@ def measuring_in(session: Session) -> Iterator[list[Path | None]]:
 
     def run_benchmarks(benchmarks: Any, env: Any, results: Any, **settings: Any) -> Any:
         commit = CommitRun(session, benchmarks, env, results, settings)
-        with contextlib.closing(commit), replaced(runner, _run_benchmark_single_param=commit.run_series):
+        with (
+            contextlib.closing(commit),
+            patch.multiple(runner, _run_benchmark_single_param=commit.run_series),
+        ):
             runner.run_benchmarks(commit.benchmarks, env, results=results, **settings)
         saved.append(results.path)
         session.log_time_left()
@@ -106,8 +98,10 @@ def measuring_in(session: Session) -> Iterator[list[Path | None]]:
         return [h for h in existing if h[:8] not in begun] if options.get("range_spec") == "NEW" else existing
 
     with (
-        replaced(Machine, load=staticmethod(lambda machine_name=None, **_: session.machine(machine_name))),
-        replaced(
+        patch.multiple(
+            Machine, load=staticmethod(lambda machine_name=None, **_: session.machine(machine_name))
+        ),
+        patch.multiple(
             run,
             Results=safe.SafeResults,
             run_benchmarks=run_benchmarks,
@@ -115,7 +109,7 @@ def measuring_in(session: Session) -> Iterator[list[Path | None]]:
             iter_results_for_machine_and_hash=finished_results,
             get_existing_hashes=existing_hashes,
         ),
-        replaced(find, Results=safe.SafeResults, run_benchmarks=_skips_as_gaps(run_benchmarks)),
+        patch.multiple(find, Results=safe.SafeResults, run_benchmarks=_skips_as_gaps(run_benchmarks)),
     ):
         yield saved
 

@@ -11,6 +11,7 @@ from asv import util
 from asv.console import log
 from asv.machine import Machine
 
+from perftrack.progress import time_left
 from perftrack.store.journal import Journal
 from perftrack.store.records import Identity, Run
 from perftrack.worker.client import Worker
@@ -75,5 +76,4 @@ class Session:
     def log_time_left(self) -> None:
         done, total = log._count, log._total
         if 0 < done < total:
-            left = (time.monotonic() - self._began) * (total - done) / done
-            log.info(f"About {datetime.timedelta(seconds=round(left))} left")
+            log.info(f"About {time_left(self._began, done, total)} left")

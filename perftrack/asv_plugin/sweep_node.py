@@ -4,13 +4,14 @@ import os
 import shutil
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from asv import util
 from asv.benchmarks import Benchmarks
 from asv.commands import run
 from asv.config import Config
 
-from perftrack.asv_plugin.hooks import measuring_in, replaced
+from perftrack.asv_plugin.hooks import measuring_in
 from perftrack.asv_plugin.project import usable_environments
 from perftrack.asv_plugin.session import Session
 from perftrack.asv_plugin.suite import exactly
@@ -79,8 +80,8 @@ class NodeRunner:
             earlier = set(folder.glob(f"*{SUFFIX}"))
             with (
                 measuring_in(self._session),
-                replaced(run, get_repo=lambda _: repo),
-                replaced(Benchmarks, discover=known),
+                patch.multiple(run, get_repo=lambda _: repo),
+                patch.multiple(Benchmarks, discover=known),
             ):
                 run.Run.run(conf, [task.commit], bench=exactly(names), env_spec=[environment], pull=False)
             (side_file,) = set(folder.glob(f"*{SUFFIX}")) - earlier

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
+from unittest.mock import patch
 
 from asv import util
 from asv.benchmarks import Benchmarks
@@ -19,7 +20,6 @@ from perftrack.asv_plugin import results
 from perftrack.asv_plugin.build import has_steps
 from perftrack.asv_plugin.config import settle_branches
 from perftrack.asv_plugin.environment import TOOL_NAME, project_packages
-from perftrack.asv_plugin.hooks import replaced
 from perftrack.asv_plugin.project import Project, check_patterns, nothing_selected
 from perftrack.asv_plugin.suite import SeriesId, selected_series
 from perftrack.errors import PerftrackError
@@ -96,7 +96,7 @@ class SweepPlan:
         self._benchmarks = Benchmarks(self._conf, suite, regex=self._patterns)
         if not self._benchmarks:
             raise nothing_selected(self._patterns)
-        with replaced(util, write_json=results.write_json):
+        with patch.multiple(util, write_json=results.write_json):
             self._benchmarks.save()
         self.suite = suite
 
@@ -131,7 +131,7 @@ class SweepPlan:
         """Add a card's files to the results. Returns each series that failed, with its cause."""
         folder, failures = self._project.results_dir / machine, []
         write_atomic(folder / _MACHINE_FILE, files[_MACHINE_FILE])  # first: asv skips a folder without one
-        with tempfile.TemporaryDirectory() as scratch, replaced(util, write_json=results.write_json):
+        with tempfile.TemporaryDirectory() as scratch, patch.multiple(util, write_json=results.write_json):
             for name, text in files.items():
                 write_atomic(Path(scratch, machine, name), text)
             for path in Path(scratch, machine).glob("*-*.json"):

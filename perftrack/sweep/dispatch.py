@@ -1,6 +1,5 @@
 """Keeps every card busy, and gives the task of a lost one to another."""
 
-import datetime
 import time
 from collections import deque
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Any
 
 from perftrack.asv_plugin.sweep_plan import SweepPlan
 from perftrack.errors import PerftrackError
-from perftrack.progress import messages
+from perftrack.progress import messages, time_left
 from perftrack.sweep.backlog import Backlog
 from perftrack.sweep.cluster import Cluster, Place
 from perftrack.sweep.parcels import Introduction, Task
@@ -112,10 +111,9 @@ class Dispatcher:
         seat.failures = 0
         self.measured += 1
         self.failed_series += len(failures)
-        left = (time.monotonic() - self._began) * (self.backlog.total - self.measured) / self.measured
         line = f"[{self.measured}/{self.backlog.total}] {task.commit[:8]} on {task.machine} at {seat.place}"
-        if left:
-            line += f", about {datetime.timedelta(seconds=round(left))} left"
+        if self.measured < self.backlog.total:
+            line += f", about {time_left(self._began, self.measured, self.backlog.total)} left"
         if failures:
             line += f"\n    {len(failures)} series failed, such as {failures[0]}"
         messages.print(line)

@@ -124,10 +124,6 @@ class Worker:
             raise WrongPackageError(reply.error) if reply.wrong_package else WorkerError(reply.error)
         return reply.value
 
-    @property
-    def alive(self) -> bool:
-        return self._connection is not None
-
     def close(self) -> int:
         """End the process and everything it started. Returns its exit status."""
         if self._connection is None:
