@@ -1,0 +1,18 @@
+"""Whether a fused path may read a submodule's weights instead of calling it."""
+
+from torch import nn
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Of exactly this class, with no hooks. Adapters and sharding would be lost if it were not called."""
+    return type(module) is kind and not has_hooks(module)
