@@ -1,0 +1,1 @@
+"""ReLU linear attention, alone and between its two projections."""

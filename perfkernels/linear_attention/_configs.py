@@ -1,0 +1,49 @@
+"""Launch settings of linear attention. `python -m scripts.tuning linear_attention` finds Hopper's."""
+
+from typing import NamedTuple
+
+from perfkernels._runtime.backend import Target
+
+WIDEST_HEAD = 128
+
+
+class Tile(NamedTuple):
+    tokens: int
+    warps: int
+    stages: int
+    programs_per_sm: int
+    """More balance the load, and fewer write fewer partial sums and load the state less often."""
+    channels: int = 64
+    """The least that a program takes, as whole heads."""
+
+
+class Ring(NamedTuple):
+    """Of a projection with the attention in its epilogue."""
+
+    stages: int
+    head_start: int
+    """Steps that one warpgroup runs before the other begins, so that their epilogues do not coincide."""
+
+
+_HOPPER = {
+    "state_partials": Tile(64, 4, 3, 8),
+    "mix": Tile(64, 4, 3, 16),
+    "query_gradient": Tile(64, 4, 3, 8),
+    "key_value_gradient": Tile(64, 4, 3, 16),
+}
+
+
+def tile(kernel: str, target: Target, padded_dim: int, itemsize: int) -> Tile:
+    if itemsize == 4:
+        return Tile(32, 4, 2, 8, 32) if padded_dim <= 64 else Tile(16, 8, 1, 4)
+    if padded_dim > 64:
+        return Tile(64, 8, 3, 4) if target.hopper else Tile(16, 8, 2, 4)
+    return _HOPPER[kernel] if target.hopper else Tile(64, 4, 2, 8)
+
+
+def sums_tile() -> Tile:
+    return Tile(64, 4, 3, 8)
+
+
+def ring(kernel: str) -> Ring:
+    return Ring(4, 2)

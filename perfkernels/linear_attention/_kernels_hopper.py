@@ -1,0 +1,369 @@
+"""The input projections for Hopper, in Gluon, with the attention in their epilogues.
+
+One warp feeds a ring of stages in shared memory by TMA. A stage holds four bands of 64 rows and one tile of 128,
+all 64 deep. Each of two warpgroups multiplies two of the bands by the tile. They are tied only by the ring, so
+one can attend while the other keeps the tensor cores busy. `_kernels.py` describes the state.
+
+Every tensor is described as 3-D, so that TMA clips a tile at the end of its sequence or its projection.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.language import PropagateNan
+
+_SIZES = ["units", "tokens", "chunks", "chunk_tokens", "pairs"]
+_SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
+_WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
+_SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+_OPERAND = gl.constexpr(gl.DotOperandLayout(0, _SQUARE.value, 2))
+_KEEP_NAN = gl.constexpr(PropagateNan.ALL)
+_BAND_BYTES = gl.constexpr(64 * 64 * 2)
+_sync = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
+
+
+def describer(rows):
+    """A function that makes the TMA descriptor of a tensor, for blocks of these rows and 64 columns."""
+    return lambda tensor: TensorDescriptor.from_tensor(tensor, [1, rows, 64], _SHARED)
+
+
+@gluon.jit
+def _make_ring(band_desc, STAGES: gl.constexpr):
+    bands = gl.allocate_shared_memory(band_desc.dtype, [STAGES * 4, 1, 64, 64], band_desc.layout)
+    tiles = gl.allocate_shared_memory(band_desc.dtype, [STAGES, 1, 128, 64], band_desc.layout)
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    started = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(empty.index(stage), count=2)
+    mbarrier.init(started, count=1)
+    fence_async_shared()
+    return bands, tiles, full, empty, started
+
+
+@gluon.jit
+def _matrix(block):
+    return block.reshape([block.shape[1], block.shape[2]])
+
+
+@gluon.jit
+def _claim(ring, turn, BANDS: gl.constexpr):
+    """Waits until the turn's stage is empty. A new barrier counts as having passed phase 1."""
+    _, tiles, full, empty, _ = ring
+    stage = turn % tiles.shape[0]
+    mbarrier.wait(empty.index(stage), (turn // tiles.shape[0] & 1) ^ 1)
+    mbarrier.expect(full.index(stage), BANDS * _BAND_BYTES)
+    return stage, full.index(stage)
+
+
+@gluon.jit
+def _await(ring, turn):
+    _, tiles, full, _, _ = ring
+    stage = turn % tiles.shape[0]
+    mbarrier.wait(full.index(stage), turn // tiles.shape[0] & 1)
+    return stage
+
+
+@gluon.jit
+def _release(ring, turn, pred):
+    _, tiles, _, empty, _ = ring
+    _sync()  # one thread arrives for all four warps
+    mbarrier.arrive(empty.index(turn % tiles.shape[0]), pred=pred)
+
+
+@gluon.jit
+def _multiply(
+    ring, turn, one, other, GROUP: gl.constexpr, STEPS: gl.constexpr, ADDS: gl.constexpr, LEAD: gl.constexpr
+):
+    """The products of this warpgroup's two bands with the tile, over the next STEPS turns."""
+    bands, tiles, _, _, started = ring
+    for step in range(STEPS):
+        stage = _await(ring, turn + step)
+        tile = _matrix(tiles.index(stage)).permute((1, 0))
+        adds = (step > 0) | ADDS
+        one = warpgroup_mma(_matrix(bands.index(stage * 4 + GROUP)), tile, one, use_acc=adds, is_async=True)
+        other = warpgroup_mma(
+            _matrix(bands.index(stage * 4 + 2 + GROUP)), tile, other, use_acc=adds, is_async=True
+        )
+        # These two stay in flight; those before are done, and their stage can be filled again.
+        one, other = warpgroup_mma_wait(2, (one, other))
+        _release(ring, turn + step + tiles.shape[0] - 1, step > 0)
+        if LEAD > 0 and GROUP == 0:
+            mbarrier.arrive(started, pred=turn + step == min(LEAD, STEPS) - 1)
+    one, other = warpgroup_mma_wait(0, (one, other))
+    _release(ring, turn + STEPS - 1, True)
+    return one, other
+
+
+@gluon.jit
+def _stage_out(buffer, values, PENDING: gl.constexpr):
+    """Puts values where TMA and wgmma can read them, once all but PENDING stores have left."""
+    tma.store_wait(PENDING)
+    _sync()
+    buffer.store(values)
+    fence_async_shared()
+    _sync()
+
+
+@gluon.jit
+def _chunk_of(unit, schedule, WIDTH: gl.constexpr):
+    """A unit's chunk among all batches', its batch, its range of tokens and its first channel."""
+    BLOCKS: gl.constexpr = (WIDTH + 127) // 128
+    _, tokens, chunks, chunk_tokens = schedule
+    chunk = unit // BLOCKS
+    first = chunk % chunks * chunk_tokens
+    return chunk, chunk // chunks, first, gl.minimum(first + chunk_tokens, tokens), unit % BLOCKS * 128
+
+
+@gluon.jit
+def _load_keys(x_desc, weight_desc, ring, schedule, WIDTH: gl.constexpr):
+    bands, tiles = ring[:2]
+    turn = 0
+    for unit in range(gl.program_id(0), schedule[0], gl.num_programs(0)):
+        _, batch, first, last, left = _chunk_of(unit, schedule, WIDTH)
+        for top in range(first, last, 128):
+            for depth in range(0, WIDTH, 64):
+                stage, arrived = _claim(ring, turn, 6)
+                tma.async_copy_global_to_shared(x_desc, [batch, top, depth], arrived, tiles.index(stage))
+                for band in gl.static_range(4):
+                    origin = [1 + band // 2, left + band % 2 * 64, depth]
+                    tma.async_copy_global_to_shared(
+                        weight_desc, origin, arrived, bands.index(stage * 4 + band)
+                    )
+                turn += 1
+
+
+@gluon.jit
+def _reduce(shared, GROUP: gl.constexpr, SETTINGS: gl.constexpr):
+    HEADS: gl.constexpr = SETTINGS[0]
+    DIM: gl.constexpr = SETTINGS[1]
+    LEAD: gl.constexpr = SETTINGS[2]
+    HAS_BIAS: gl.constexpr = SETTINGS[3]
+    SAVES: gl.constexpr = SETTINGS[4]
+    WIDTH: gl.constexpr = HEADS * DIM
+    ring, staging, schedule, kv_desc, bias_ptr, partials_ptr = shared
+    dtype: gl.constexpr = staging.dtype
+    block = staging.index(GROUP)
+    buffer = _matrix(block)
+    if LEAD > 0 and GROUP == 1:
+        mbarrier.wait(ring[4], 0)
+    turn = 0
+    for unit in range(gl.program_id(0), schedule[0], gl.num_programs(0)):
+        chunk, batch, first, last, left = _chunk_of(unit, schedule, WIDTH)
+        left += GROUP * 64
+        channel = left + gl.arange(0, 64, gl.SliceLayout(1, _WIDE))
+        if HAS_BIAS:
+            k_bias = gl.load(bias_ptr + WIDTH + channel, channel < WIDTH, 0.0).to(gl.float32)
+            v_bias = gl.load(bias_ptr + 2 * WIDTH + channel, channel < WIDTH, 0.0).to(gl.float32)
+        sums = gl.zeros([64, 64], gl.float32, _SQUARE)
+        mass = gl.zeros([64], gl.float32, gl.SliceLayout(1, _WIDE))
+        for top in range(first, last, 128):
+            # Channels run down and tokens across, so the keys are already the next product's left operand.
+            zeros = gl.zeros([64, 128], gl.float32, _WIDE)
+            k, v = _multiply(ring, turn, zeros, zeros, GROUP, WIDTH // 64, False, LEAD)
+            turn += WIDTH // 64
+            if HAS_BIAS:
+                token = top + gl.arange(0, 128, gl.SliceLayout(0, _WIDE))
+                k = gl.where(token[None, :] < last, k + k_bias[:, None], 0.0)
+                v += v_bias[:, None]
+            keys = _rectified(k, dtype)
+            if SAVES:
+                _stage_out(buffer.permute((1, 0)), keys, 0)
+                tma.async_copy_shared_to_global(
+                    kv_desc, [batch, top, gl.where(left < WIDTH, left, 2 * WIDTH)], block
+                )
+            mass += gl.sum(keys.to(gl.float32), 1)
+            _stage_out(buffer.permute((1, 0)), v.to(dtype), 0)
+            if SAVES:
+                tma.async_copy_shared_to_global(kv_desc, [batch, top, WIDTH + left], block)
+            product = warpgroup_mma(
+                gl.convert_layout(keys, _OPERAND, assert_trivial=True), buffer, sums, is_async=True
+            )
+            sums = warpgroup_mma_wait(0, (product,))
+
+        heads_ptr = partials_ptr + chunk.to(gl.int64) * (WIDTH * (DIM + 1))
+        row = left + gl.arange(0, 64, gl.SliceLayout(1, _SQUARE))[:, None]
+        column = left + gl.arange(0, 64, gl.SliceLayout(0, _SQUARE))[None, :]
+        diagonal = (row // DIM == column // DIM) & (row < WIDTH)
+        gl.store(heads_ptr + (row + row // DIM) * DIM + column % DIM, sums, diagonal)
+        gl.store(heads_ptr + (channel // DIM + 1) * DIM * DIM + channel, mass, channel < WIDTH)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _rectified(x, dtype: gl.constexpr):
+    """ReLU and rounding in one instruction for two values. It keeps NaN."""
+    ASM: gl.constexpr = (
+        "cvt.rn.relu.f16x2.f32 $0, $2, $1;" if dtype == gl.float16 else "cvt.rn.relu.bf16x2.f32 $0, $2, $1;"
+    )
+    return gl.inline_asm_elementwise(ASM, "=r,r,r", [x], dtype.value, True, 2)
+
+
+@gluon.jit(do_not_specialize=_SIZES)
+def project_and_reduce(
+    x_desc, weight_desc, kv_desc, bias_ptr, partials_ptr,
+    units: gl.int32, tokens: gl.int32, chunks: gl.int32, chunk_tokens: gl.int32,
+    HEADS: gl.constexpr, DIM: gl.constexpr, STAGES: gl.constexpr, HEAD_START: gl.constexpr,
+):  # fmt: skip
+    """One program stays on its SM and owns every n-th unit: 128 channels of k and of v, for a chunk of tokens.
+
+    It reads that chunk of x, and writes the unit's partial sums. Only training writes relu(k) and v.
+    """
+    ring = _make_ring(weight_desc, STAGES)
+    staging = gl.allocate_shared_memory(x_desc.dtype, [2, 1, 128, 64], x_desc.layout)
+    schedule = (units, tokens, chunks, chunk_tokens)
+    HAS_BIAS: gl.constexpr = bias_ptr is not None
+    SAVES: gl.constexpr = kv_desc is not None
+    SETTINGS: gl.constexpr = (HEADS, DIM, HEAD_START, HAS_BIAS, SAVES)
+    shared = (
+        ring,
+        staging,
+        schedule,
+        kv_desc if SAVES else x_desc,
+        bias_ptr if HAS_BIAS else partials_ptr,
+        partials_ptr,
+    )
+    gl.warp_specialize(
+        [
+            (_reduce, (shared, 0, SETTINGS)),
+            (_reduce, (shared, 1, SETTINGS)),
+            (_load_keys, (x_desc, weight_desc, ring, schedule, HEADS * DIM)),
+        ],
+        [4, 1],
+        [232, 40],
+    )
+
+
+@gluon.jit
+def _tile_of(unit, pairs, WIDTH: gl.constexpr):
+    """A unit's batch, first token and first channel."""
+    BLOCKS: gl.constexpr = (WIDTH + 127) // 128
+    return unit // BLOCKS // pairs, unit // BLOCKS % pairs * 256, unit % BLOCKS * 128
+
+
+@gluon.jit
+def _load_queries(x_desc, weight_desc, means_desc, ring, units, pairs, WIDTH: gl.constexpr):
+    bands, tiles = ring[:2]
+    turn = 0
+    for unit in range(gl.program_id(0), units, gl.num_programs(0)):
+        batch, top, left = _tile_of(unit, pairs, WIDTH)
+        for depth in range(0, WIDTH, 64):
+            stage, arrived = _claim(ring, turn, 6)
+            tma.async_copy_global_to_shared(weight_desc, [0, left, depth], arrived, tiles.index(stage))
+            for band in gl.static_range(4):
+                origin = [batch, top + band * 64, depth]
+                tma.async_copy_global_to_shared(x_desc, origin, arrived, bands.index(stage * 4 + band))
+            turn += 1
+        # The means take a turn of their own in the ring.
+        stage, arrived = _claim(ring, turn, 2)
+        for half in gl.static_range(2):
+            origin = [batch, left + half * 64, 0]
+            tma.async_copy_global_to_shared(means_desc, origin, arrived, bands.index(stage * 4 + half))
+        turn += 1
+
+
+@gluon.jit
+def _halves(tile):
+    """Every value stays in its register."""
+    left, right = tile.reshape([64, 2, 64]).permute(0, 2, 1).split()
+    return gl.convert_layout(left, _SQUARE, assert_trivial=True), gl.convert_layout(
+        right, _SQUARE, assert_trivial=True
+    )
+
+
+@gluon.jit
+def _shares(q, mass, eps, DIM: gl.constexpr):
+    weights = (gl.maximum(q, 0.0, _KEEP_NAN) * mass[None, :]).reshape([64, 64 // DIM, DIM])
+    total = gl.sum(weights, 2) + eps
+    shares = weights * gl.where(total == 0, 0.0, 1 / total)[:, :, None]
+    return gl.convert_layout(shares.reshape([64, 64]), _SQUARE, assert_trivial=True)
+
+
+@gluon.jit
+def _mix(shared, GROUP: gl.constexpr, SETTINGS: gl.constexpr):
+    HEADS: gl.constexpr = SETTINGS[0]
+    DIM: gl.constexpr = SETTINGS[1]
+    LEAD: gl.constexpr = SETTINGS[2]
+    HAS_BIAS: gl.constexpr = SETTINGS[3]
+    SAVES: gl.constexpr = SETTINGS[4]
+    WIDTH: gl.constexpr = HEADS * DIM
+    ring, staging, units, pairs, eps, out_desc, q_desc, bias_ptr, state_ptr = shared
+    dtype: gl.constexpr = staging.dtype
+    if LEAD > 0 and GROUP == 1:
+        mbarrier.wait(ring[4], 0)
+    turn = 0
+    for unit in range(gl.program_id(0), units, gl.num_programs(0)):
+        batch, top, left = _tile_of(unit, pairs, WIDTH)
+        start = gl.zeros([64, 128], gl.float32, _WIDE)
+        if HAS_BIAS:
+            column = left + gl.arange(0, 128, gl.SliceLayout(0, _WIDE))
+            start += gl.load(bias_ptr + column, column < WIDTH, 0.0).to(gl.float32)[None, :]
+        # Loaded now, so that they have arrived by the end of the product.
+        masses = ()
+        for half in gl.static_range(2):
+            channel = left + half * 64 + gl.arange(0, 64, gl.SliceLayout(0, _SQUARE))
+            place = batch.to(gl.int64) * (WIDTH * (DIM + 1)) + (channel // DIM + 1) * DIM * DIM + channel
+            masses += (gl.load(state_ptr + place, channel < WIDTH, 0.0),)
+        upper, lower = _multiply(ring, turn, start, start, GROUP, WIDTH // 64, HAS_BIAS, LEAD)
+        turn += WIDTH // 64
+
+        queries = _halves(upper) + _halves(lower)
+        stage = _await(ring, turn)
+        for part in gl.static_range(4):
+            origin = [batch, top + (part // 2 * 2 + GROUP) * 64, left + part % 2 * 64]
+            shares = _shares(queries[part], masses[part % 2], eps, DIM).to(dtype)
+            product = warpgroup_mma(
+                gl.convert_layout(shares, _OPERAND, assert_trivial=True),
+                _matrix(ring[0].index(stage * 4 + part % 2)),
+                gl.zeros([64, 64], gl.float32, _SQUARE),
+                use_acc=False,
+                is_async=True,
+            )
+            if SAVES:
+                block = staging.index(GROUP * 2 + 1)
+                _stage_out(_matrix(block), queries[part].to(dtype), 1)
+                tma.async_copy_shared_to_global(q_desc, origin, block)
+            out = warpgroup_mma_wait(0, (product,))
+            if part == 3:
+                _release(ring, turn, True)
+            block = staging.index(GROUP * 2 + (0 if SAVES else part % 2))
+            _stage_out(_matrix(block), out.to(dtype), 1)
+            tma.async_copy_shared_to_global(out_desc, origin, block)
+        turn += 1
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=_SIZES)
+def project_and_mix(
+    x_desc, weight_desc, means_desc, out_desc, q_desc, bias_ptr, state_ptr,
+    units: gl.int32, pairs: gl.int32, eps: gl.float32,
+    HEADS: gl.constexpr, DIM: gl.constexpr, STAGES: gl.constexpr, HEAD_START: gl.constexpr,
+):  # fmt: skip
+    """One program stays on its SM and owns every n-th unit: 128 channels of q, for 256 tokens.
+
+    It reads those tokens of x, and writes the unit's mixtures. Only training writes q.
+    """
+    ring = _make_ring(x_desc, STAGES)
+    staging = gl.allocate_shared_memory(x_desc.dtype, [4, 1, 64, 64], x_desc.layout)
+    HAS_BIAS: gl.constexpr = bias_ptr is not None
+    SAVES: gl.constexpr = q_desc is not None
+    SETTINGS: gl.constexpr = (HEADS, DIM, HEAD_START, HAS_BIAS, SAVES)
+    outputs = (out_desc, q_desc if SAVES else out_desc)
+    shared = (ring, staging, units, pairs, eps) + outputs + (bias_ptr if HAS_BIAS else state_ptr, state_ptr)
+    gl.warp_specialize(
+        [
+            (_mix, (shared, 0, SETTINGS)),
+            (_mix, (shared, 1, SETTINGS)),
+            (_load_queries, (x_desc, weight_desc, means_desc, ring, units, pairs, HEADS * DIM)),
+        ],
+        [4, 1],
+        [232, 40],
+    )

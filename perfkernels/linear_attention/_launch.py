@@ -1,0 +1,165 @@
+"""Allocates results and launches the attention. Tensors are (batch, tokens, heads, head_dim), and not empty."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perfkernels._runtime.backend import import_kernels, plan_cache, target_of
+from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, next_power_of_2, unit_stride
+from perfkernels.linear_attention import _configs
+
+Sizes = tuple[int, ...]
+
+# With fewer tokens than this to a program, the state outweighs its input.
+_FEWEST_CHUNK_TOKENS = 128
+# Token counts within a chunk are 32-bit, and tensor cores truncate as they add, which long sums would show.
+_MOST_CHUNK_TOKENS = 8192
+_ROWS_ADDED = 8
+
+
+def empty_state(like: Tensor, batch: int, heads: int, dim: int) -> Tensor:
+    return like.new_empty((batch, heads, dim + 1, dim), dtype=torch.float32)
+
+
+def state_partials(k: Tensor, v: Tensor) -> Tensor:
+    """Sums over chunks of the tokens, as (batch, chunks, heads, head_dim + 1, head_dim)."""
+    k, v = unit_stride(k), unit_stride(v)
+    launch, shape = _plan("state_partials", k.device, k.dtype, k.shape, (k.stride(), v.stride()))
+    partials = k.new_empty(shape, dtype=torch.float32)
+    launch(k, v, partials)
+    return partials
+
+
+def empty_bounds(like: Tensor, batch: int, heads: int, dim: int) -> Tensor:
+    """No output of the attention is larger than the largest of these."""
+    return like.new_empty(batch * heads * ceil_div(dim, _ROWS_ADDED), dtype=torch.float32)
+
+
+def add_partials(
+    partials: Tensor, normalize: bool, bounds: Tensor | None = None, means: Tensor | None = None
+) -> Tensor:
+    batch, _, heads, _, dim = partials.shape
+    state = empty_state(partials, batch, heads, dim)
+    _plan_addition(partials.device, partials.shape, normalize)(partials, state, bounds, means)
+    return state
+
+
+def mix(q: Tensor, state: Tensor, out: Tensor, eps: float) -> None:
+    q = unit_stride(q)
+    _plan("mix", q.device, q.dtype, q.shape, (q.stride(),), _token_stride(out), eps)[0](q, state, out)
+
+
+def query_gradient(q: Tensor, dout: Tensor, state: Tensor, dq: Tensor, eps: float) -> Tensor:
+    """Fills `dq`, and returns the state's gradient."""
+    q, dout = unit_stride(q), unit_stride(dout)
+    strides = q.stride(), dout.stride()
+    launch, shape = _plan("query_gradient", q.device, q.dtype, q.shape, strides, _token_stride(dq), eps)
+    partials = q.new_empty(shape, dtype=torch.float32)
+    launch(q, dout, state, dq, partials)
+    return add_partials(partials, normalize=False)
+
+
+def key_value_gradient(k: Tensor, v: Tensor, state: Tensor, dstate: Tensor, dk: Tensor, dv: Tensor) -> None:
+    k, v = unit_stride(k), unit_stride(v)
+    strides = k.stride(), v.stride()
+    launch, _ = _plan("key_value_gradient", k.device, k.dtype, k.shape, strides, _token_stride(dk))
+    if k.shape[3] <= 64:
+        launch(k, v, state, dstate, dk, dv)
+    else:  # shared memory has no room for the matrices of both
+        launch(k, v, state, dstate, dk, None)
+        launch(k, v, state, dstate, None, dv)
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The output and the state."""
+    state, out = add_partials(state_partials(k, v), normalize=True), q.new_empty(q.shape)
+    mix(q, state, out, eps)
+    return out, state
+
+
+def backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, state: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    key_value_gradient(k, v, state, query_gradient(q, dout, state, dq, eps), dk, dv)
+    return dq, dk, dv
+
+
+def packed_backward(dout: Tensor, qkv: Tensor, state: Tensor, eps: float) -> Tensor:
+    """`qkv` is (batch, tokens, 3, heads, head_dim)."""
+    dqkv = qkv.new_empty(qkv.shape)
+    (q, k, v), (dq, dk, dv) = qkv.unbind(2), dqkv.unbind(2)
+    key_value_gradient(k, v, state, query_gradient(q, dout, state, dq, eps), dk, dv)
+    return dqkv
+
+
+def kernels() -> Any:
+    return import_kernels("perfkernels.linear_attention._kernels")
+
+
+def chunking(size: int, block: int, wanted: int, most: int | None = None) -> tuple[int, int]:
+    """A count of chunks that is at most `wanted` unless they would outgrow `most`, and their size."""
+    chunk = max(ceil_div(size, max(wanted, 1)), _FEWEST_CHUNK_TOKENS)
+    chunk = ceil_div(min(chunk, most or chunk), block) * block
+    return ceil_div(size, chunk), chunk
+
+
+def _token_stride(out: Tensor) -> int:
+    # A view may give a dimension of size 1 any stride.
+    return out.stride(1) if out.shape[1] > 1 else out.stride(0) if out.shape[0] > 1 else 0
+
+
+@plan_cache
+def _plan(
+    kernel: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: Sizes,
+    input_strides: tuple[Sizes, ...],
+    out_token: int | None = None,
+    eps: float | None = None,
+) -> tuple[Launch, Sizes]:
+    """The launch, and the shape of its partial sums."""
+    batch, tokens, heads, dim = shape
+    target, pad = target_of(device), max(next_power_of_2(dim), 16)
+    tile = _configs.tile(kernel, target, pad, dtype.itemsize)
+    width = max(tile.channels, pad)
+    groups = ceil_div(heads * pad, width)
+    wanted = target.multiprocessors * tile.programs_per_sm // (batch * groups)
+    chunks, chunk_tokens = chunking(tokens, tile.tokens, wanted, _MOST_CHUNK_TOKENS)
+    strides = [stride[axis] if shape[axis] > 1 else 0 for stride in input_strides for axis in range(3)]
+    strides += [] if out_token is None else [out_token]
+    align = common_alignment(dim, *strides)
+    launch = Launch(
+        getattr(kernels(), kernel),
+        batch * chunks * groups,
+        (tokens, chunks, chunk_tokens, *(s // align for s in strides), *(() if eps is None else (eps,))),
+        tile.warps,
+        HEADS=heads,
+        DIM=dim,
+        PAD=pad,
+        WIDTH=width,
+        ALIGN=align,
+        BLOCK_T=tile.tokens,
+        STAGES=tile.stages,
+    )
+    return launch, (batch, chunks, heads, dim + 1, dim)
+
+
+@plan_cache
+def _plan_addition(device: torch.device, shape: Sizes, normalize: bool) -> Launch:
+    batch, chunks, heads, _, dim = shape
+    return Launch(
+        kernels().add_partials,
+        batch * heads * ceil_div(dim, _ROWS_ADDED),
+        (chunks,),
+        2,
+        HEADS=heads,
+        DIM=dim,
+        PAD=next_power_of_2(dim),
+        NORMALIZE=normalize,
+        BLOCK_C=8,
+        ROWS=_ROWS_ADDED,
+        EARLY=target_of(device).has_hopper_features,
+    )

@@ -1,0 +1,223 @@
+"""Launches the attention together with its projections. `x` is (batch, tokens, width), and not empty."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from perfkernels._runtime.backend import import_kernels, plan_cache, target_of
+from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, unit_stride
+from perfkernels.linear_attention import _configs, _launch
+
+_COLUMN_BLOCK = 64
+_TILE = 128
+
+
+def forward(
+    x: Tensor,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor | None,
+    proj_weight: Tensor,
+    proj_bias: Tensor | None,
+    heads: int,
+    eps: float,
+    training: bool,
+) -> list[Tensor]:
+    """The output, and in training what the backward needs: q, kv, the state, the mixtures and fp16's marks."""
+    batch, tokens, width = x.shape
+    clips = x.dtype == torch.float16
+    bounds = _launch.empty_bounds(x, batch, heads, width // heads) if clips else None
+    attend = _attend_in_epilogues if _suits_epilogues(x, heads) else _attend_between_matmuls
+    *saved, mixed = attend(x.contiguous(), qkv_weight, qkv_bias, heads, eps, bounds, training)
+    y = linear(mixed, proj_weight, proj_bias)
+    marks = _empty_marks(x) if clips and training else None
+    if bounds is not None:
+        clip = _plan_clip(x.device, batch * tokens, width, len(bounds))
+        clip(
+            y, proj_weight.contiguous(), None if proj_bias is None else proj_bias.contiguous(), bounds, marks
+        )
+    return [y, *saved, mixed, *([] if marks is None else [marks])] if training else [y]
+
+
+def empty_results(x: Tensor, heads: int, training: bool) -> list[Tensor]:
+    batch, tokens, width = x.shape
+    if not training:
+        return [x.new_empty(x.shape)]
+    y, q, mixed = (x.new_empty(x.shape) for _ in range(3))
+    kv, state = x.new_empty(batch, tokens, 2 * width), _launch.empty_state(x, batch, heads, width // heads)
+    return [y, q, kv, state, mixed, *([_empty_marks(x)] if x.dtype == torch.float16 else [])]
+
+
+def unclip(dy: Tensor, marks: Tensor) -> tuple[Tensor, Tensor]:
+    """The matrix `dy` with zeros where the output was clipped, and its column sums."""
+    masked = dy.new_empty(dy.shape)
+    return masked, _column_sums(dy, marks, masked)
+
+
+def column_sums(dy: Tensor) -> Tensor:
+    return _column_sums(dy, None, None)
+
+
+def query_gradient(
+    dy: Tensor, proj_weight: Tensor, q: Tensor, state: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """From the matrix `dy`: the matrix dq, and the state's gradient."""
+    dq = torch.mm(dy, proj_weight, out=dy.new_empty(dy.shape))
+    shape = *q.shape[:2], state.shape[1], state.shape[3]
+    in_place = dq.view(shape)
+    return dq, _launch.query_gradient(q.reshape(shape), in_place, state.contiguous(), in_place, eps)
+
+
+def key_value_gradient(kv: Tensor, state: Tensor, dstate: Tensor) -> Tensor:
+    dkv = kv.new_empty(kv.shape)
+    (k, v), (dk, dv) = _halves(kv, state.shape[1]), _halves(dkv, state.shape[1])
+    _launch.key_value_gradient(k, v, state.contiguous(), dstate, dk, dv)
+    return dkv
+
+
+def _halves(kv: Tensor, heads: int) -> tuple[Tensor, ...]:
+    return kv.unflatten(2, (2, heads, -1)).unbind(2)
+
+
+def _empty_marks(x: Tensor) -> Tensor:
+    batch, tokens, width = x.shape
+    return x.new_empty((ceil_div(width, _COLUMN_BLOCK), batch * tokens + 1), dtype=torch.int64)
+
+
+def _attend_between_matmuls(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    heads: int,
+    eps: float,
+    bounds: Tensor | None,
+    training: bool,
+) -> list[Tensor]:
+    width = x.shape[2]
+    kv = linear(x, weight[width:], None if bias is None else bias[width:])
+    partials = _launch.state_partials(*_halves(kv, heads))
+    kept = [kv] if training else []
+    del kv
+    state = _launch.add_partials(partials, True, bounds)
+    del partials
+    q = linear(x, weight[:width], None if bias is None else bias[:width])
+    mixed = torch.empty_like(q) if training else q
+    _launch.mix(q.unflatten(2, (heads, -1)), state, mixed.unflatten(2, (heads, -1)), eps)
+    return [q, *kept, state, mixed]
+
+
+def _suits_epilogues(x: Tensor, heads: int) -> bool:
+    _, tokens, width = x.shape
+    # A tile holds tokens of one sequence, so short ones would leave it mostly empty.
+    filled = tokens >= 0.85 * ceil_div(tokens, 2 * _TILE) * 2 * _TILE
+    fits = x.dtype != torch.float32 and width % 64 == 0 and width // heads in (16, 32, 64)
+    return filled and fits and _has_epilogues(x.device)
+
+
+@plan_cache
+def _has_epilogues(device: torch.device) -> bool:
+    return target_of(device).has_hopper_features
+
+
+def _attend_in_epilogues(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    heads: int,
+    eps: float,
+    bounds: Tensor | None,
+    training: bool,
+) -> list[Tensor]:
+    batch, tokens, width = x.shape
+    x, weight = _for_tma(x), _for_tma(weight).view(3, width, width)
+    bias = None if bias is None else bias.contiguous()
+    reduce, partials_shape, mix = _plan_epilogues(x.device, x.shape, heads, eps, training)
+    partials = x.new_empty(partials_shape, dtype=torch.float32)
+    kv = x.new_empty(batch, tokens, 2 * width) if training else None
+    reduce(x, weight, kv, bias, partials)
+    means = x.new_empty(batch, width, 64)
+    state = _launch.add_partials(partials, True, bounds, means)
+    del partials
+    mixed, q = torch.empty_like(x), torch.empty_like(x) if training else None
+    mix(x, weight, means, mixed, q, bias, state)
+    return [mixed] if q is None or kv is None else [q, kv, state, mixed]
+
+
+def _for_tma(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _tiles_to_a_chunk(sequences: int, tiles: int, multiprocessors: int) -> int:
+    """Long chunks write few partial sums, and short ones share out evenly. Sums cost about 5% of a tile."""
+    return min(
+        range(1, min(tiles, 64) + 1),
+        key=lambda size: ceil_div(sequences * ceil_div(tiles, size), multiprocessors) * (size + 0.05),
+    )
+
+
+@plan_cache
+def _plan_epilogues(
+    device: torch.device, shape: tuple[int, ...], heads: int, eps: float, training: bool
+) -> tuple[Launch, tuple[int, ...], Launch]:
+    kernels: Any = import_kernels("perfkernels.linear_attention._kernels_hopper")
+    batch, tokens, width = shape
+    multiprocessors, dim, blocks = target_of(device).multiprocessors, width // heads, ceil_div(width, _TILE)
+    band, tile = kernels.describer(64), kernels.describer(_TILE)
+
+    def launch(name: str, units: int, *scalars: float) -> Launch:
+        ring = _configs.ring(name)
+        constants = {"HEADS": heads, "DIM": dim, "STAGES": ring.stages, "HEAD_START": ring.head_start}
+        return Launch(getattr(kernels, name), min(units, multiprocessors), (units, *scalars), 4, **constants)
+
+    tiles = ceil_div(tokens, _TILE)
+    chunk_tiles = _tiles_to_a_chunk(batch * blocks, tiles, multiprocessors)
+    chunks = ceil_div(tiles, chunk_tiles)
+    reduce = launch("project_and_reduce", batch * chunks * blocks, tokens, chunks, chunk_tiles * _TILE)
+    reduce.descriptors = {0: tile, 1: band} | ({2: tile} if training else {})
+    pairs = ceil_div(tokens, 2 * _TILE)
+    mix = launch("project_and_mix", batch * pairs * blocks, pairs, eps)
+    mix.descriptors = {0: band, 1: tile, 2: band, 3: band} | ({4: band} if training else {})
+    return reduce, (batch, chunks, heads, dim + 1, dim), mix
+
+
+@plan_cache
+def _plan_clip(device: torch.device, rows: int, columns: int, bounds: int) -> Launch:
+    blocks = ceil_div(columns, _COLUMN_BLOCK)
+    chunks, chunk_rows = _launch.chunking(rows, 256, target_of(device).multiprocessors // blocks)
+    scalars = rows, chunk_rows, bounds
+    kernel = _launch.kernels().clip_overflow
+    return Launch(kernel, chunks * blocks, scalars, 16, COLUMNS=columns, BLOCK_R=256, BLOCK_K=256)
+
+
+def _column_sums(dy: Tensor, marks: Tensor | None, masked: Tensor | None) -> Tensor:
+    dy = unit_stride(dy)
+    launch, chunks = _plan_sums(dy.device, dy.shape, dy.stride(0))
+    partials = dy.new_empty((chunks, dy.shape[1]), dtype=torch.float32)
+    launch(dy, marks, masked, partials)
+    return partials.sum(0).to(dy.dtype)
+
+
+@plan_cache
+def _plan_sums(device: torch.device, shape: tuple[int, ...], stride: int) -> tuple[Launch, int]:
+    rows, columns = shape
+    tile, blocks, align = (
+        _configs.sums_tile(),
+        ceil_div(columns, _COLUMN_BLOCK),
+        common_alignment(columns, stride),
+    )
+    wanted = target_of(device).multiprocessors * tile.programs_per_sm // blocks
+    chunks, chunk_rows = _launch.chunking(rows, tile.tokens, wanted)
+    launch = Launch(
+        _launch.kernels().column_sums,
+        chunks * blocks,
+        (rows, chunk_rows, stride // align),
+        tile.warps,
+        COLUMNS=columns,
+        ALIGN=align,
+        BLOCK_R=tile.tokens,
+        STAGES=tile.stages,
+    )
+    return launch, chunks

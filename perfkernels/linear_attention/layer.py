@@ -1,0 +1,119 @@
+"""The attention and both projections as one step of autograd, which frees each tensor as early as it can."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perfkernels._runtime.autograd import first_order_only
+from perfkernels._runtime.checks import check_tensor
+from perfkernels.linear_attention import _launch_layer
+from perfkernels.linear_attention.ops import autocast, traceable
+
+
+def lite_mla(
+    x: Tensor,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor | None,
+    proj_weight: Tensor,
+    proj_bias: Tensor | None,
+    heads: int,
+    eps: float,
+) -> Tensor:
+    """`x` is (batch, tokens, width), and `runs_kernels(x)` holds. An fp16 result is clipped."""
+    x, width = autocast(x), x.shape[2]
+    tensors: list[Any] = [
+        x,
+        _parameter("qkv.weight", qkv_weight, (3 * width, width), x),
+        _parameter("qkv.bias", qkv_bias, (3 * width,), x),
+        _parameter("proj.weight", proj_weight, (width, width), x),
+        _parameter("proj.bias", proj_bias, (width,), x),
+    ]
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        return _Layer.apply(*tensors, heads, eps)
+    return _forward(*tensors, heads, eps, False)[0]
+
+
+def _parameter(name: str, value: Tensor | None, shape: tuple[int, ...], x: Tensor) -> Tensor | None:
+    if value is None:
+        return None
+    check_tensor(name, value, x.device)
+    if value.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {tuple(value.shape)}")
+    value = autocast(value)
+    if value.dtype != x.dtype:
+        raise TypeError(f"x is {x.dtype}, but {name} is {value.dtype}, and autocast is off")
+    return value
+
+
+_forward: Any = traceable(
+    "lite_mla", _launch_layer.forward, lambda x, *rest: _launch_layer.empty_results(x, rest[-3], rest[-1])
+)
+_unclip = traceable(
+    "lite_mla_unclip", _launch_layer.unclip, lambda dy, _: (dy.new_empty(dy.shape), dy.new_empty(dy.shape[1]))
+)
+_column_sums = traceable(
+    "lite_mla_bias_gradient", _launch_layer.column_sums, lambda dy: dy.new_empty(dy.shape[1])
+)
+_query_gradient = traceable(
+    "lite_mla_query_gradient",
+    _launch_layer.query_gradient,
+    lambda dy, weight, q, state, eps: (dy.new_empty(dy.shape), state.new_empty(state.shape)),
+)
+_key_value_gradient = traceable(
+    "lite_mla_key_value_gradient", _launch_layer.key_value_gradient, lambda kv, *_: kv.new_empty(kv.shape)
+)
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        qkv_weight: Tensor,
+        qkv_bias: Tensor | None,
+        proj_weight: Tensor,
+        proj_bias: Tensor | None,
+        heads: int,
+        eps: float,
+    ) -> Tensor:
+        y, *saved = _forward(x, qkv_weight, qkv_bias, proj_weight, proj_bias, heads, eps, True)
+        ctx.save_for_backward(x, qkv_weight, proj_weight, *saved)
+        ctx.eps = eps
+        return y
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, qkv_weight, proj_weight, q, kv, state, mixed, *marks = ctx.saved_tensors
+        if not torch.compiler.is_compiling():
+            ctx.maybe_clear_saved_tensors()  # unless the graph is retained, each `del` below frees
+        wants_x, wants_qkv_weight, wants_qkv_bias, wants_proj_weight, wants_proj_bias = ctx.needs_input_grad[
+            :5
+        ]
+        dx = dqkv_weight = dqkv_bias = dproj_weight = dproj_bias = None
+        width = x.shape[2]
+
+        dy = dy.reshape(-1, width)
+        if marks:
+            dy, sums = _unclip(dy, marks.pop())
+            dproj_bias = sums if wants_proj_bias else None
+        elif wants_proj_bias:
+            dproj_bias = _column_sums(dy)
+        if wants_proj_weight:
+            dproj_weight = dy.t() @ mixed.reshape(-1, width)
+        del mixed
+
+        if wants_x or wants_qkv_weight or wants_qkv_bias:
+            dq, dstate = _query_gradient(dy, proj_weight, q, state, ctx.eps)
+            del dy, q
+            dkv = _key_value_gradient(kv, state, dstate).view(-1, 2 * width)
+            del kv
+            if wants_x:
+                dx = (dq @ qkv_weight[:width]).to(dq.dtype).addmm_(dkv, qkv_weight[width:]).view(x.shape)
+            if wants_qkv_weight:
+                rows = x.reshape(-1, width)
+                dqkv_weight = torch.cat([dq.t() @ rows, dkv.t() @ rows])
+            if wants_qkv_bias:
+                dqkv_bias = torch.cat([_column_sums(dq), _column_sums(dkv)])
+        return dx, dqkv_weight, dqkv_bias, dproj_weight, dproj_bias, None, None
