@@ -26,6 +26,7 @@ class HopperTile(NamedTuple):
     a_in_registers: bool = False
     head_start: int = 0
     """Steps that each warpgroup runs before the next begins."""
+    prefetch: bool = False
 
 
 def hopper_tile(columns: int, depth: int) -> HopperTile:

@@ -74,6 +74,11 @@ def _slices(tile, WIDTH: gl.constexpr):
 
 
 @gluon.jit
+def _along_columns(vector, LAYOUT: gl.constexpr):
+    return gl.convert_layout(vector.to(gl.float32), gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
 def _multiply(shared, INDEX: gl.constexpr, SETTINGS: gl.constexpr):
     BANDS: gl.constexpr = SETTINGS[0]
     GROUP: gl.constexpr = SETTINGS[1]
@@ -102,6 +107,18 @@ def _multiply(shared, INDEX: gl.constexpr, SETTINGS: gl.constexpr):
         # Loaded now, so that they have arrived by the end of the loop.
         state_x = gl.load(state_x_ptr + row, row < rows, 0.0)
         state_w = gl.load(state_w_ptr)
+        column_scales, biases = (), ()
+        if SETTINGS[6]:
+            for part in gl.static_range(BLOCK_N // SLICE):
+                ahead = (
+                    across * BLOCK_N
+                    + part * SLICE
+                    + gl.arange(0, SLICE, gl.BlockedLayout([1], [32], [4], [0]))
+                )
+                if STATE_PER_COLUMN:
+                    column_scales += (gl.load(state_w_ptr + ahead, ahead < column_units * 4),)
+                if HAS_BIAS:
+                    biases += (gl.load(bias_ptr + ahead, ahead < column_units * 4),)
 
         total = gl.zeros([BAND, BLOCK_N], gl.int32, TILE_LAYOUT)
         for step in range(steps):
@@ -135,10 +152,16 @@ def _multiply(shared, INDEX: gl.constexpr, SETTINGS: gl.constexpr):
             inside = column < column_units * 4
             out = gl.convert_layout(parts[part], SLICE_LAYOUT, assert_trivial=True).to(gl.float32)
             out *= row_scale[:, None]
-            if STATE_PER_COLUMN:
-                out *= gl.load(state_w_ptr + column, inside).to(gl.float32)[None, :]
-            if HAS_BIAS:
-                out += gl.load(bias_ptr + column, inside).to(gl.float32)[None, :]
+            if SETTINGS[6]:
+                if STATE_PER_COLUMN:
+                    out *= _along_columns(column_scales[part], SLICE_LAYOUT)
+                if HAS_BIAS:
+                    out += _along_columns(biases[part], SLICE_LAYOUT)
+            else:
+                if STATE_PER_COLUMN:
+                    out *= gl.load(state_w_ptr + column, inside).to(gl.float32)[None, :]
+                if HAS_BIAS:
+                    out += gl.load(bias_ptr + column, inside).to(gl.float32)[None, :]
             buffer = staging.index(INDEX * BUFFERS + part % BUFFERS)
             result = out.to(out_desc.dtype)
             tma.store_wait(BUFFERS - 1)
@@ -154,7 +177,7 @@ def int8_matmul_hopper(
     rows: gl.int32, column_units: gl.int32, steps: gl.int32,
     STATE_PER_COLUMN: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr, BANDS: gl.constexpr,
     BUFFERS: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr, SLICE: gl.constexpr,
-    A_IN_REGISTERS: gl.constexpr, HEAD_START: gl.constexpr,
+    A_IN_REGISTERS: gl.constexpr, HEAD_START: gl.constexpr, PREFETCH: gl.constexpr,
 ):  # fmt: skip
     """One program stays on its SM and owns every n-th tile of BANDS · 64 rows and BLOCK_N columns.
 
@@ -179,7 +202,7 @@ def int8_matmul_hopper(
     scales = (state_x_ptr, state_w_ptr, bias_ptr if HAS_BIAS else state_w_ptr)
     limits = (rows, column_units)
     shared = (out_desc, ring, staging, started, schedule, scales, limits)
-    SETTINGS: gl.constexpr = (BANDS, GROUP, STATE_PER_COLUMN, HAS_BIAS, A_IN_REGISTERS, HEAD_START)
+    SETTINGS: gl.constexpr = (BANDS, GROUP, STATE_PER_COLUMN, HAS_BIAS, A_IN_REGISTERS, HEAD_START, PREFETCH)
     if BANDS == 2:
         gl.warp_specialize(
             [

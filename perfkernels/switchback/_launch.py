@@ -96,6 +96,7 @@ def _hopper_launch(
         SLICE=slice_width,
         A_IN_REGISTERS=tile.a_in_registers,
         HEAD_START=tile.head_start,
+        PREFETCH=tile.prefetch,
     )
     launch.descriptors = {
         0: kernels.describer([band, tile.depth], 8),
