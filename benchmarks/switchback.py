@@ -136,7 +136,7 @@ class Linear(KernelBenchmark):
         return lambda x, *_: layer(x)
 
     def reference(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return _Emulation.apply(x, weight, self.vector_wise, self.mem_efficient) + bias
+        return emulated_linear(x, weight, bias, self.vector_wise, self.mem_efficient)
 
     def exact(self, *arguments: Tensor) -> Tensor:
         return linear(*arguments)
@@ -148,6 +148,12 @@ class Linear(KernelBenchmark):
         flops, size = 2 * rows * dim_in * dim_out, self.dtype.itemsize
         x, weight, y = size * rows * dim_in, size * dim_in * dim_out, size * rows * dim_out
         return Cost(flops, x + weight + y, "int8"), Cost(2 * flops, y + 2 * x + 2 * weight, "int8")
+
+
+def emulated_linear(
+    x: Tensor, weight: Tensor, bias: Tensor, vector_wise: bool = False, mem_efficient: bool = False
+) -> Tensor:
+    return _Emulation.apply(x, weight, vector_wise, mem_efficient) + bias
 
 
 def _rounded(x: Tensor, axes: int | tuple[int, int]) -> Tensor:

@@ -18,7 +18,7 @@ TRITON_ON_CPU = _INTERPRETER_IS_ON
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _plan_caches: list[Any] = []
 _portable = False
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None))
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None))
 _MOST_PLANS = 1024
 
 
@@ -41,7 +41,7 @@ def uses_triton(tensor: torch.Tensor) -> bool:
 
 def is_traced(*tensors: torch.Tensor | None) -> bool:
     """Whether the call has to go through its custom op. Eager calls skip the dispatcher, which is slow."""
-    return torch.compiler.is_compiling() or any(type(tensor) not in _PLAIN_TYPES for tensor in tensors)
+    return torch.compiler.is_compiling() or any(type(tensor) not in PLAIN_TYPES for tensor in tensors)
 
 
 def target_of(device: torch.device) -> Target:

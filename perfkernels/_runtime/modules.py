@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from perfkernels._runtime.backend import PLAIN_TYPES
+
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(
@@ -14,5 +16,6 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Of exactly this class, with no hooks. Adapters and sharding would be lost if it were not called."""
-    return type(module) is kind and not has_hooks(module)
+    """Of exactly this class, with no hooks and ordinary parameters. Otherwise it must be called."""
+    ordinary = all(type(parameter) in PLAIN_TYPES for parameter in module._parameters.values())
+    return type(module) is kind and ordinary and not has_hooks(module)

@@ -58,9 +58,9 @@ def backward_tile(target: Target, dim: int, norm: bool) -> Tile:
     return Tile(2, 1024, 4, stages=5 if dim % 1024 else 3, programs_per_sm=2)
 
 
-def partials_tile() -> Tile:
-    """Small, since there are as few as 4 partial sums to add in a large batch, and 264 in a batch of 1."""
-    return Tile(16, 32, 2)
+def partials_tile(affine: bool) -> Tile:
+    """LayerNorm adds up hundreds of partial sums. Modulate has as few as 4 for each sample of a batch."""
+    return Tile(128, 16, 4) if affine else Tile(16, 32, 2)
 
 
 def _portable_tile(dim: int, norm: bool) -> Tile:

@@ -1,4 +1,6 @@
-"""Triton kernels of the modulate family.
+"""Triton kernels of the modulate family, and of LayerNorm.
+
+The gain is 1 + scale, or with AFFINE scale itself: LayerNorm's weight. That and its bias may be None.
 
 Inputs are (batch, tokens, DIM) with unit stride along DIM, and their other strides in units of ALIGN
 elements. Outputs are contiguous. A normalized row that is wider than BLOCK_D gets its sums from a pass
@@ -8,6 +10,8 @@ before, `row_statistics` or `row_gradient_means`.
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
+
+from perfkernels.quantize._kernels_fused import codes_of_computed, row_absmax
 
 # Nothing that changes with the batch size or the length may select a binary.
 _SIZES = [
@@ -30,25 +34,43 @@ def _load(pointer, row_offset, columns, mask, ALIGN: tl.constexpr):
     return tl.load(pointer + row_offset * ALIGN + columns, mask, 0.0).to(tl.float32)
 
 
+@triton.jit
+def _load_gain(scale_ptr, row_offset, columns, mask, ALIGN: tl.constexpr, AFFINE: tl.constexpr):
+    if scale_ptr is None:
+        return 1.0
+    elif AFFINE:
+        return _load(scale_ptr, row_offset, columns, mask, ALIGN)
+    else:
+        return 1 + _load(scale_ptr, row_offset, columns, mask, ALIGN)
+
+
 @triton.jit(do_not_specialize=_SIZES)
 def modulate_forward(
-    x_ptr, scale_ptr, shift_ptr, y_ptr, stats_ptr,
+    x_ptr, scale_ptr, shift_ptr, y_ptr, stats_ptr, state_ptr,
     tokens: tl.int64, chunks: tl.int32, x_batch: tl.int64, x_token: tl.int64,
     scale_batch: tl.int64, scale_token: tl.int64, shift_batch: tl.int64, shift_token: tl.int64, eps,
-    DIM: tl.constexpr, ALIGN: tl.constexpr, NORM: tl.constexpr, SCALE_PER_TOKEN: tl.constexpr,
-    SHIFT_PER_TOKEN: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
+    DIM: tl.constexpr, ALIGN: tl.constexpr, NORM: tl.constexpr, AFFINE: tl.constexpr,
+    SCALE_PER_TOKEN: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """One program owns one tile of one batch: it reads the tile of x once and writes it of y."""
+    """One program owns one tile of one batch: it reads the tile of x once and writes it of y.
+
+    With `state_ptr`, y is the int8 codes of the rows.
+    """
     batch, chunk, columns = _locate(chunks, DIM, BLOCK_D)
     token = chunk * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     row = batch * tokens + token
     inside = (token < tokens) & (columns < DIM)
     x = _load(x_ptr, batch * x_batch + token * x_token, columns, inside, ALIGN)
     if SCALE_PER_TOKEN:
-        scale = _load(scale_ptr, batch * scale_batch + token * scale_token, columns, inside, ALIGN)
+        gain = _load_gain(
+            scale_ptr, batch * scale_batch + token * scale_token, columns, inside, ALIGN, AFFINE
+        )
     else:
-        scale = _load(scale_ptr, batch * scale_batch, columns, columns < DIM, ALIGN)
-    if SHIFT_PER_TOKEN:
+        gain = _load_gain(scale_ptr, batch * scale_batch, columns, columns < DIM, ALIGN, AFFINE)
+    if shift_ptr is None:
+        shift = 0.0
+    elif SHIFT_PER_TOKEN:
         shift = _load(shift_ptr, batch * shift_batch + token * shift_token, columns, inside, ALIGN)
     else:
         shift = _load(shift_ptr, batch * shift_batch, columns, columns < DIM, ALIGN)
@@ -65,28 +87,39 @@ def modulate_forward(
             x -= tl.load(stats_ptr + 2 * row, token < tokens)
             rstd = tl.load(stats_ptr + 2 * row + 1, token < tokens)
         x *= rstd
-    tl.store(y_ptr + row * DIM + columns, x * (1 + scale) + shift, inside)
+    y = x * gain + shift
+    if state_ptr is None:
+        tl.store(y_ptr + row * DIM + columns, y, inside)
+    else:
+        absmax = row_absmax(y)
+        # The hint keeps the codes in the layout of x, so that they need not pass through shared memory.
+        targets = tl.max_contiguous(
+            row * DIM + columns, (1, 128 // x_ptr.dtype.element_ty.primitive_bitwidth)
+        )
+        tl.store(y_ptr + targets, codes_of_computed(y, absmax), inside)
+        tl.store(state_ptr + row, absmax, token < tokens)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def modulate_backward(
-    x_ptr, scale_ptr, dy_ptr, stats_ptr, means_ptr, dx_ptr, dscale_ptr, partials_ptr,
+    x_ptr, scale_ptr, dy_ptr, stats_ptr, means_ptr, dx_ptr, dscale_ptr, partials_ptr, bias_ptr, y_ptr,
     tokens: tl.int64, chunks: tl.int32, chunk_tokens: tl.int32, x_batch: tl.int64, x_token: tl.int64,
     scale_batch: tl.int64, scale_token: tl.int64, dy_batch: tl.int64, dy_token: tl.int64,
-    DIM: tl.constexpr, ALIGN: tl.constexpr, SCALE_PER_TOKEN: tl.constexpr,
+    DIM: tl.constexpr, ALIGN: tl.constexpr, AFFINE: tl.constexpr, SCALE_PER_TOKEN: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One program owns some columns of a chunk of one batch's tokens.
 
     It reads x and dy once and writes dx. Its sums over tokens stay in registers, and end as one fp32 row
-    of partial dscale and one of partial dshift.
+    of partial dscale and one of partial dshift. With `y_ptr` it also writes LayerNorm's output again.
     """
     batch, chunk, columns = _locate(chunks, DIM, BLOCK_D)
     first = chunk * chunk_tokens
     if EARLY:
         gdc_wait()
     if not SCALE_PER_TOKEN:
-        gain = 1 + _load(scale_ptr, batch * scale_batch, columns, columns < DIM, ALIGN)
+        gain = _load_gain(scale_ptr, batch * scale_batch, columns, columns < DIM, ALIGN, AFFINE)
+    bias = 0.0 if bias_ptr is None else _load(bias_ptr, 0, columns, columns < DIM, ALIGN)
     dscale = tl.zeros((BLOCK_T, BLOCK_D), tl.float32)
     dshift = tl.zeros((BLOCK_T, BLOCK_D), tl.float32)
 
@@ -104,6 +137,8 @@ def modulate_backward(
         if stats_ptr is not None:
             rstd = tl.load(stats_ptr + 2 * row + 1, token < tokens, 0.0)
             x = (x - tl.load(stats_ptr + 2 * row, token < tokens, 0.0)) * rstd
+            if y_ptr is not None:
+                tl.store(y_ptr + row * DIM + columns, x * gain + bias, inside)
             if BLOCK_D >= DIM:
                 mean = tl.sum(dx, 1, keep_dims=True) / DIM
                 slope = tl.sum(dx * x, 1, keep_dims=True) / DIM
@@ -178,7 +213,7 @@ def row_gradient_means(
     x_ptr, scale_ptr, dy_ptr, stats_ptr, means_ptr,
     tokens: tl.int64, x_batch: tl.int64, x_token: tl.int64,
     scale_batch: tl.int64, scale_token: tl.int64, dy_batch: tl.int64, dy_token: tl.int64,
-    DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr,
+    DIM: tl.constexpr, ALIGN: tl.constexpr, AFFINE: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     """One program owns one wide row. It reads x and dy for the two means that LayerNorm's dx needs."""
     row = tl.program_id(0).to(tl.int64)
@@ -189,7 +224,9 @@ def row_gradient_means(
     for start in range(0, DIM, BLOCK_D):
         columns = start + tl.arange(0, BLOCK_D)
         inside = columns < DIM
-        gain = 1 + _load(scale_ptr, batch * scale_batch + token * scale_token, columns, inside, ALIGN)
+        gain = _load_gain(
+            scale_ptr, batch * scale_batch + token * scale_token, columns, inside, ALIGN, AFFINE
+        )
         scaled = gain * _load(dy_ptr, batch * dy_batch + token * dy_token, columns, inside, ALIGN)
         total += scaled
         slope += scaled * (_load(x_ptr, batch * x_batch + token * x_token, columns, inside, ALIGN) - mean)

@@ -34,7 +34,7 @@ class ForwardPlan(NamedTuple):
             stats = x.new_empty(self.stats_shape, dtype=torch.float32)
             if self.statistics:
                 self.statistics(x, stats)
-        self.modulate(x, scale, shift, y, stats)
+        self.modulate(x, scale, shift, y, stats, None)
         return y, stats
 
 
@@ -43,7 +43,7 @@ def plan_forward(
 ) -> ForwardPlan:
     """The tensors have unit stride in their last dimension."""
     shape = x.shape
-    launches = _forward_launches(
+    launches = forward_launches(
         x.device, eps, shape, x.stride(), scale.shape, scale.stride(), shift.shape, shift.stride()
     )
     options: dict[str, Any] = {}
@@ -90,14 +90,14 @@ class BackwardPlan(NamedTuple):
             means = torch.empty_like(stats)
             self.means(x, scale, dy, stats, means)
         partials = x.new_empty(self.partials_size, dtype=torch.float32) if self.sums else None
-        self.gradients(x, scale, dy, stats, means, dx, dscale, partials)
+        self.gradients(x, scale, dy, stats, means, dx, dscale, partials, None, None)
         if self.sums:
             self.sums(partials, dscale, dshift)
         return dx, dscale, dshift
 
 
 def plan_backward(dy: Tensor, x: Tensor, scale: Tensor, norm: bool, shift_shape: Sizes) -> BackwardPlan:
-    return _backward_launches(
+    return backward_launches(
         x.device, norm, x.shape, x.stride(), scale.shape, scale.stride(), dy.stride(), shift_shape
     )
 
@@ -129,7 +129,7 @@ def _row_strides(dim: int, *layouts: tuple[Sizes, Sizes]) -> tuple[int, list[int
 
 
 @plan_cache
-def _forward_launches(
+def forward_launches(
     device: torch.device,
     eps: float | None,
     shape: Sizes,
@@ -138,6 +138,7 @@ def _forward_launches(
     scale_stride: Sizes,
     shift_shape: Sizes,
     shift_stride: Sizes,
+    affine: bool = False,
 ) -> tuple[Launch, Launch | None]:
     batch, tokens, dim = shape
     align, strides = _row_strides(
@@ -153,6 +154,7 @@ def _forward_launches(
         DIM=dim,
         ALIGN=align,
         NORM=eps is not None,
+        AFFINE=affine,
         SCALE_PER_TOKEN=scale_shape[1] > 1,
         SHIFT_PER_TOKEN=shift_shape[1] > 1,
         BLOCK_T=tile.tokens,
@@ -164,7 +166,7 @@ def _forward_launches(
 
 
 @plan_cache
-def _backward_launches(
+def backward_launches(
     device: torch.device,
     norm: bool,
     shape: Sizes,
@@ -173,6 +175,7 @@ def _backward_launches(
     scale_stride: Sizes,
     dy_stride: Sizes,
     shift_shape: Sizes,
+    affine: bool = False,
 ) -> BackwardPlan:
     batch, tokens, dim = shape
     align, strides = _row_strides(dim, (shape, x_stride), (scale_shape, scale_stride), (shape, dy_stride))
@@ -190,6 +193,7 @@ def _backward_launches(
         tile.warps,
         DIM=dim,
         ALIGN=align,
+        AFFINE=affine,
         SCALE_PER_TOKEN=scale_shape[1] > 1,
         BLOCK_T=tile.tokens,
         BLOCK_D=tile.columns,
@@ -198,10 +202,10 @@ def _backward_launches(
     )
     means = sums = None
     if norm and column_tiles > 1:
-        means = _wide_rows(_kernels().row_gradient_means, shape, align, tuple(strides))
+        means = _wide_rows(_kernels().row_gradient_means, shape, align, tuple(strides), AFFINE=affine)
     groups = [sizes[0] if sizes[1] == 1 else 0 for sizes in (scale_shape, shift_shape)]
     if any(groups):
-        parts, columns, warps, *_ = _configs.partials_tile()
+        parts, columns, warps, *_ = _configs.partials_tile(affine)
         sums = Launch(
             _kernels().sum_partials,
             sum(groups) * ceil_div(dim, columns),
@@ -215,8 +219,17 @@ def _backward_launches(
     return BackwardPlan(means, gradients, sums, batch * chunks * 2 * dim, shift_shape[1] > 1)
 
 
-def _wide_rows(kernel: Any, shape: Sizes, align: int, scalars: tuple[float, ...]) -> Launch:
+def _wide_rows(
+    kernel: Any, shape: Sizes, align: int, scalars: tuple[float, ...], **constants: bool
+) -> Launch:
     batch, tokens, dim = shape
     return Launch(
-        kernel, batch * tokens, (tokens, *scalars), 8, DIM=dim, ALIGN=align, BLOCK_D=_WIDE_ROW_BLOCK
+        kernel,
+        batch * tokens,
+        (tokens, *scalars),
+        8,
+        DIM=dim,
+        ALIGN=align,
+        BLOCK_D=_WIDE_ROW_BLOCK,
+        **constants,
     )

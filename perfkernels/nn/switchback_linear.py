@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from perfkernels._runtime.checks import check_tensor
-from perfkernels.switchback.linear import frozen_linear, quantize_weight, switchback_linear
+from perfkernels.switchback.linear import Layer, quantize_weight, switchback_linear
 
 
 class SwitchBackLinear(nn.Linear):
@@ -54,9 +54,12 @@ class SwitchBackLinear(nn.Linear):
             self._freeze(*quantize_weight(self.weight.detach(), self.vector_wise_quantization))
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.is_prepared:
-            return frozen_linear(x, self.W_int8, self.state_W, self.bias)
-        return switchback_linear(x, self.weight, self.bias, self.vector_wise_quantization, self.mem_efficient)
+        return switchback_linear(x, self.as_layer())
+
+    def as_layer(self) -> Layer:
+        """What a fused block needs to run this layer."""
+        weight, state = (self.W_int8, self.state_W) if self.is_prepared else (self.weight, None)
+        return Layer(weight, state, self.bias, self.vector_wise_quantization, self.mem_efficient)
 
     def extra_repr(self) -> str:
         flags = ("vector_wise_quantization", "mem_efficient", "is_prepared")

@@ -17,6 +17,17 @@ class RowTile(NamedTuple):
     """0 gives each tile a program of its own."""
 
 
+class Chunks(NamedTuple):
+    """For a kernel that holds a row as chunks."""
+
+    warps: int
+    stages: int = 1
+    programs_per_sm: int = 0
+    """0 gives each row a program of its own."""
+    per_thread: int = 8
+    """Elements of one chunk."""
+
+
 class Tile(NamedTuple):
     rows: int
     columns: int
@@ -43,6 +54,16 @@ def row_tile(target: Target, dim: int, sum_columns: bool) -> RowTile:
     columns = next_power_of_2(max(dim, 16))
     warps = max(columns // 1024, 4)
     return RowTile(max(1024 // columns, 1), warps, programs_per_sm=16 // warps if sum_columns else 0)
+
+
+def portable_chunks(width: int, sum_columns: bool) -> Chunks:
+    warps = next_power_of_2(width // 1024)
+    return Chunks(warps, programs_per_sm=max(16 // warps, 1) if sum_columns else 0)
+
+
+def joined_chunks(target: Target, dim: int) -> Chunks:
+    chunks = portable_chunks(3 * dim, sum_columns=True)
+    return chunks._replace(stages=3) if target.hopper and dim <= 2048 else chunks
 
 
 def absmax_tile(by_column: bool) -> Tile:

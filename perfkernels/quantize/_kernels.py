@@ -30,13 +30,14 @@ def _codes(x, absmax):
 
 @triton.jit(do_not_specialize=_SIZES)
 def quantize_rows(
-    x_ptr, codes_ptr, state_ptr, partials_ptr, rows: tl.int64, stride: tl.int64, tiles: tl.int32,
+    x_ptr, codes_ptr, state_ptr, partials_ptr, cast_ptr, rows: tl.int64, stride: tl.int64, tiles: tl.int32,
     DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
     STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program owns every n-th tile of whole rows. It reads them once, and writes codes and state.
 
-    With `partials_ptr` it also writes its share of each column's sum, which is a bias gradient.
+    With `partials_ptr` it also writes its share of each column's sum, which is a bias gradient. With
+    `cast_ptr` it first rounds the rows to that dtype, and writes them there.
     """
     columns = tl.arange(0, BLOCK_D)[None, :]
     sums = tl.zeros((1, BLOCK_D), tl.float32)
@@ -44,6 +45,9 @@ def quantize_rows(
         row = tl.cast(tile, tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
         inside = (row < rows) & (columns < DIM)
         x = tl.load(x_ptr + row * stride * ALIGN + columns, inside, 0.0)
+        if cast_ptr is not None:
+            x = x.to(cast_ptr.dtype.element_ty)
+            tl.store(cast_ptr + row * DIM + columns, x, inside)
         absmax = tl.max(_magnitude_bits(x), 1, keep_dims=True).to(tl.float32, bitcast=True)
         # The hint keeps the codes in the layout of x, so that they need not pass through shared memory.
         targets = tl.max_contiguous(row * DIM + columns, (1, 8))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfkernels._runtime.backend import import_kernels, plan_cache, target_of
+from perfkernels._runtime.backend import Target, import_kernels, plan_cache, target_of
 from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, next_power_of_2, unit_stride
 from perfkernels.quantize import _configs
 from perfkernels.quantize.reference import COLUMNWISE, GLOBAL, ROWWISE
@@ -27,6 +27,15 @@ def empty_codes(
 def empty_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor]:
     state = empty_state(x, ROWWISE)
     return empty_codes(x), state, state.new_empty(x.shape[1] if sum_columns else 0)
+
+
+def empty_cast(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    return empty_codes(x), empty_state(x, ROWWISE), x.new_empty(x.shape, dtype=dtype)
+
+
+def empty_joined(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    state, width = empty_state(a, ROWWISE), 3 * a.shape[1]
+    return a.new_empty((a.shape[0], width), dtype=torch.int8), state, state.new_empty(width)
 
 
 def empty_dequantized(x: Tensor, state: Tensor, out_dtype: torch.dtype) -> Tensor:
@@ -54,8 +63,28 @@ def quantize_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor]
     launch = _rows_launch(_layout(x), sum_columns)
     result, state = empty_codes(x), empty_state(x, ROWWISE)
     partials = state.new_empty((launch.programs, x.shape[1])) if sum_columns else None
-    launch(x, result, state, partials)
+    launch(x, result, state, partials, None)
     return result, state, state.new_empty(0) if partials is None else partials.sum(0)
+
+
+def cast_and_quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    x = unit_stride(x)
+    result, state, cast = empty_cast(x, dtype)
+    if x.shape[1] > _configs.WIDEST_ROW:
+        return *quantize_rows(cast.copy_(x), False)[:2], cast
+    _rows_launch(_layout(x), False)(x, result, state, None, cast)
+    return result, state, cast
+
+
+def quantize_joined(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    rows, dim = a.shape
+    if 3 * dim > _configs.WIDEST_ROW:
+        return quantize_rows(torch.cat((a, b, c), 1), True)
+    launch = _joined_launch(a.device, rows, dim)
+    result, state = a.new_empty((rows, 3 * dim), dtype=torch.int8), empty_state(a, ROWWISE)
+    partials = state.new_empty((launch.programs, 3 * dim))
+    launch(a.contiguous(), b.contiguous(), c.contiguous(), result, state, partials)
+    return result, state, partials.sum(0)
 
 
 def dequantize_rows(x: Tensor, state: Tensor, out_dtype: torch.dtype) -> Tensor:
@@ -90,6 +119,22 @@ def _rows_launch(layout: Layout, sum_columns: bool) -> Launch:
         BLOCK_D=next_power_of_2(max(dim, 16)),
         STAGES=tile.stages,
     )
+
+
+def row_by_row(
+    kernel: Any, target: Target, rows: int, dim: int, tile: _configs.Chunks, **constants: Any
+) -> Launch:
+    """Of a kernel that holds one contiguous row at a time, as chunks."""
+    programs = min(rows, target.multiprocessors * tile.programs_per_sm or rows)
+    constants |= {"CHUNK": tile.warps * 32 * tile.per_thread, "PER_THREAD": tile.per_thread}
+    return Launch(kernel, programs, (rows,), tile.warps, DIM=dim, STAGES=tile.stages, **constants)
+
+
+@plan_cache
+def _joined_launch(device: torch.device, rows: int, dim: int) -> Launch:
+    kernel = import_kernels("perfkernels.quantize._kernels_fused").quantize_joined
+    target = target_of(device)
+    return row_by_row(kernel, target, rows, dim, _configs.joined_chunks(target, dim))
 
 
 @plan_cache

@@ -14,6 +14,12 @@ from perfkernels.quantize.reference import COLUMNWISE, GLOBAL
 absmax = primitive("absmax", _launch.absmax, reference.absmax, _launch.empty_state)
 codes = primitive("int8_codes", _launch.codes, reference.codes, _launch.empty_codes)
 quantize_rows = primitive("quantize_rows", _launch.quantize_rows, reference.quantize_rows, _launch.empty_rows)
+cast_and_quantize = primitive(
+    "cast_and_quantize", _launch.cast_and_quantize, reference.cast_and_quantize, _launch.empty_cast
+)
+quantize_joined = primitive(
+    "quantize_joined", _launch.quantize_joined, reference.quantize_joined, _launch.empty_joined
+)
 dequantize_rows = primitive(
     "dequantize_rows", _launch.dequantize_rows, reference.dequantize_rows, _launch.empty_dequantized
 )

@@ -31,5 +31,16 @@ def quantize_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor]
     return codes(x, state, ROWWISE, False), state, sums
 
 
+def cast_and_quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes and the state of `x` in this dtype, and `x` in it."""
+    cast = x.to(dtype, memory_format=torch.contiguous_format)
+    return *quantize_rows(cast, False)[:2], cast
+
+
+def quantize_joined(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`quantize_rows`, with its sums, of three matrices of one shape, side by side."""
+    return quantize_rows(torch.cat((a, b, c), 1), True)
+
+
 def dequantize_rows(x: Tensor, state: Tensor, out_dtype: torch.dtype) -> Tensor:
     return (x * (state.float()[:, None] / 127)).to(out_dtype).contiguous()

@@ -1,32 +1,70 @@
 """SwitchBack (Wortsman et al., 2023): int8 for the output and the input gradient, floats for the weight's."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from perfkernels._runtime.autograd import first_order_only
 from perfkernels._runtime.checks import check_rank, check_tensor
-from perfkernels.quantize.ops import absmax, as_matrix, codes, dequantize_rows, quantize_rows
+from perfkernels.quantize.ops import (
+    absmax,
+    as_matrix,
+    cast_and_quantize,
+    codes,
+    dequantize_rows,
+    quantize_rows,
+)
 from perfkernels.quantize.reference import COLUMNWISE, GLOBAL
 from perfkernels.switchback.ops import matmul_dequantize
 
 
-def switchback_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, vector_wise: bool, mem_efficient: bool
-) -> Tensor:
-    check_tensor("weight", weight)
-    rows = _input_rows(x, weight, bias)
-    if rows.dtype != weight.dtype and not _autocasting(x):
-        raise TypeError(f"x is {x.dtype}, but the weight is {weight.dtype}, and autocast is off")
-    out = _SwitchBack.apply(rows, weight, bias, vector_wise, mem_efficient)
-    return out.view(*x.shape[:-1], weight.shape[0])
+class Layer(NamedTuple):
+    """With a `state`, the weight is int8 codes already, and gets no gradient."""
+
+    weight: Tensor
+    state: Tensor | None
+    bias: Tensor | None
+    vector_wise: bool
+    mem_efficient: bool
 
 
-def frozen_linear(x: Tensor, weight_codes: Tensor, weight_state: Tensor, bias: Tensor | None) -> Tensor:
-    """With a weight that is already quantized. `x` and `bias` still get their gradients."""
-    out = _Frozen.apply(_input_rows(x, weight_codes, bias), weight_codes, weight_state, bias)
-    return out.view(*x.shape[:-1], weight_codes.shape[0])
+def switchback_linear(x: Tensor, layer: Layer) -> Tensor:
+    out = _SwitchBack.apply(as_rows(x, layer), output_dtype(x, layer), *layer)
+    return out.view(*x.shape[:-1], layer.weight.shape[0])
+
+
+def as_rows(x: Tensor, layer: Layer) -> Tensor:
+    """`x` as a matrix, once it is known to fit the layer."""
+    check_layer(layer)
+    check_tensor("x", x, layer.weight.device)
+    check_rank("x", x, 1)
+    if x.shape[-1] != layer.weight.shape[1]:
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}, but the layer takes {layer.weight.shape[1]} features"
+        )
+    return as_matrix(x)
+
+
+def check_layer(layer: Layer) -> None:
+    weight, bias = layer.weight, layer.bias
+    if layer.state is None:
+        check_tensor("weight", weight)
+    if bias is not None:
+        check_tensor("bias", bias, weight.device)
+        if bias.shape != weight.shape[:1]:
+            raise ValueError(
+                f"bias has shape {tuple(bias.shape)}, but the layer has {weight.shape[0]} outputs"
+            )
+
+
+def output_dtype(x: Tensor, layer: Layer) -> torch.dtype:
+    """Weights are quantized from the dtype they have, so autocast concerns `x` alone."""
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    if layer.state is None and x.dtype != layer.weight.dtype:
+        raise TypeError(f"x is {x.dtype}, but the weight is {layer.weight.dtype}, and autocast is off")
+    return x.dtype
 
 
 def quantize_weight(weight: Tensor, vector_wise: bool) -> tuple[Tensor, Tensor]:
@@ -36,80 +74,67 @@ def quantize_weight(weight: Tensor, vector_wise: bool) -> tuple[Tensor, Tensor]:
     return codes(weight, state, GLOBAL, False), state
 
 
-def _autocasting(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+def quantize_input(
+    x: Tensor, dtype: torch.dtype, layer: Layer
+) -> tuple[Tensor, Tensor, tuple[Tensor | None, Tensor | None]]:
+    """The codes and the state of `x` in this dtype, and what `weight_gradient` needs of it."""
+    if x.dtype == dtype:
+        x_codes, x_state, _ = quantize_rows(x, False)
+    else:
+        x_codes, x_state, x = cast_and_quantize(x, dtype)
+    if not layer.weight.requires_grad:
+        return x_codes, x_state, (None, None)
+    return x_codes, x_state, (x_codes, x_state) if layer.mem_efficient else (x, None)
 
 
-def _input_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`x` as a matrix in the dtype of the output. Weights are quantized from the dtype they have."""
-    check_tensor("x", x, weight.device)
-    check_rank("x", x, 1)
-    if x.shape[-1] != weight.shape[1]:
-        raise ValueError(f"x has shape {tuple(x.shape)}, but the layer takes {weight.shape[1]} features")
-    if bias is not None:
-        check_tensor("bias", bias, weight.device)
-        if bias.shape != weight.shape[:1]:
-            raise ValueError(
-                f"bias has shape {tuple(bias.shape)}, but the layer has {weight.shape[0]} outputs"
-            )
-    return as_matrix(x.to(torch.get_autocast_dtype(x.device.type)) if _autocasting(x) else x)
+def project(x_codes: Tensor, x_state: Tensor, layer: Layer, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The output, and the weight's state, which `input_gradient` needs."""
+    weight, state = layer.weight, layer.state
+    if state is None:
+        weight, state = quantize_weight(weight, layer.vector_wise)
+    return matmul_dequantize(x_codes, weight, x_state, state, layer.bias, dtype), state
+
+
+def input_gradient(
+    dy_codes: Tensor, dy_state: Tensor, weight: Tensor, state: Tensor, vector_wise: bool, dtype: torch.dtype
+) -> Tensor:
+    frozen = weight.dtype == torch.int8
+    if frozen and state.numel() == 1:
+        transposed = weight.t()
+    elif frozen or vector_wise:  # the state is by row, which the sum of this matmul runs over
+        weight = dequantize_rows(weight, state, torch.float32) if frozen else weight
+        state = absmax(weight, COLUMNWISE)
+        transposed = codes(weight, state, COLUMNWISE, True)
+    else:
+        transposed = codes(weight, state, GLOBAL, True)
+    return matmul_dequantize(dy_codes, transposed, dy_state, state, None, dtype)
+
+
+def weight_gradient(dy: Tensor, x: Tensor, x_state: Tensor | None) -> Tensor:
+    return dy.t() @ (x if x_state is None else dequantize_rows(x, x_state, dy.dtype))
 
 
 class _SwitchBack(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, vector_wise: bool, mem_efficient: bool
-    ) -> Tensor:
-        x_codes, x_state, _ = quantize_rows(x, False)
-        weight_codes, weight_state = quantize_weight(weight, vector_wise)
-        kept: tuple[Tensor | None, ...] = (x_codes, x_state) if mem_efficient else (x, None)
-        ctx.save_for_backward(*(kept if weight.requires_grad else (None, None)), weight, weight_state)
-        ctx.vector_wise = vector_wise
-        return matmul_dequantize(x_codes, weight_codes, x_state, weight_state, bias, x.dtype)
+    def forward(ctx: Any, x: Tensor, dtype: torch.dtype, *fields: Any) -> Tensor:
+        layer = Layer(*fields)
+        x_codes, x_state, kept = quantize_input(x, dtype, layer)
+        out, weight_state = project(x_codes, x_state, layer, dtype)
+        ctx.save_for_backward(*kept, layer.weight, weight_state)
+        ctx.settings = layer.vector_wise, x.dtype
+        return out
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, x_state, weight, weight_state = ctx.saved_tensors
-        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        dx = dweight = dbias = None
+        wants_x, _, wants_weight, _, wants_bias = ctx.needs_input_grad[:5]
+        dx = sums = None
         if wants_x:
-            scope = COLUMNWISE if ctx.vector_wise else GLOBAL
-            state = absmax(weight, scope) if ctx.vector_wise else weight_state
-            dx, dbias = _input_and_bias_gradients(dy, codes(weight, state, scope, True), state, wants_bias)
+            dy_codes, dy_state, sums = quantize_rows(dy, wants_bias)
+            dx = input_gradient(dy_codes, dy_state, weight, weight_state, *ctx.settings)
+            del dy_codes
         elif wants_bias:
-            dbias = dy.sum(0, dtype=torch.float32)
-        if wants_weight:
-            dweight = dy.t() @ (x if x_state is None else dequantize_rows(x, x_state, dy.dtype))
-        return dx, dweight, dbias, None, None
-
-
-class _Frozen(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight_codes: Tensor, weight_state: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        x_codes, x_state, _ = quantize_rows(x, False)
-        ctx.save_for_backward(weight_codes, weight_state)
-        return matmul_dequantize(x_codes, weight_codes, x_state, weight_state, bias, x.dtype)
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        weight_codes, state = ctx.saved_tensors
-        transposed = weight_codes.t()
-        if state.numel() > 1:  # by row, which the sum of this matmul runs over
-            weight = dequantize_rows(weight_codes, state, torch.float32)
-            state = absmax(weight, COLUMNWISE)
-            transposed = codes(weight, state, COLUMNWISE, True)
-        dx, dbias = _input_and_bias_gradients(dy, transposed, state, ctx.needs_input_grad[3])
-        return dx, None, None, dbias
-
-
-def _input_and_bias_gradients(
-    dy: Tensor, transposed_codes: Tensor, weight_state: Tensor, wants_bias: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The pass that quantizes `dy` sums its columns too."""
-    dy_codes, dy_state, column_sums = quantize_rows(dy, wants_bias)
-    dx = matmul_dequantize(dy_codes, transposed_codes, dy_state, weight_state, None, dy.dtype)
-    return dx, column_sums if wants_bias else None
+            sums = dy.sum(0, dtype=torch.float32)
+        dweight = weight_gradient(dy, x, x_state) if wants_weight else None
+        return dx, None, dweight, None, sums if wants_bias else None, None, None

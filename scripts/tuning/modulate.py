@@ -23,7 +23,7 @@ def searches() -> Iterator[Search]:
             yield Search(
                 f"{'norm' if norm else 'plain'} {direction} {shape}",
                 f"perfkernels.modulate._configs.{direction}_tile",
-                list(_tiles(shape[2], norm, backward)),
+                list(tiles(shape[2], norm, backward)),
                 functools.partial(_make_call, shape, norm, backward),
                 functools.partial(copy_call, shape[0] * shape[1] * shape[2] * 2 * (3 if backward else 2)),
             )
@@ -37,7 +37,7 @@ def searches() -> Iterator[Search]:
         )
 
 
-def _tiles(dim: int, norm: bool, backward: bool) -> Iterator[Tile]:
+def tiles(dim: int, norm: bool, backward: bool) -> Iterator[Tile]:
     widths = [next_power_of_2(dim)] if norm else [128, 256, 1024]
     for columns, warps, per_thread in itertools.product(widths, (1, 2, 4, 8, 16), (8, 16, 32, 64)):
         tokens = warps * 32 * per_thread // columns

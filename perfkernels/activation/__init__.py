@@ -1,0 +1,1 @@
+"""GELU, alone and fused with row quantization."""

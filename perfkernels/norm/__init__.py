@@ -1,0 +1,1 @@
+"""LayerNorm, on the kernels of the modulate family."""
