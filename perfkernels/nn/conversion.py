@@ -4,16 +4,17 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
 from perfkernels._runtime.checks import FLOAT_DTYPES
+from perfkernels._runtime.modules import has_hooks
+from perfkernels.nn.composite_mha import CompositeMHA
 from perfkernels.nn.switchback_linear import SwitchBackLinear
 
 # Below this width, quantizing the activations costs more than int8 saves.
 MIN_FEATURES = 1024
-
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 @dataclass
@@ -35,6 +36,8 @@ def convert(
     include: str | Callable[[str], bool] | None = None,
     exclude: str | Callable[[str], bool] | None = None,
     *,
+    linear: bool = True,
+    attention: bool = False,
     min_features: int = MIN_FEATURES,
     vector_wise_quantization: bool = False,
     mem_efficient: bool = False,
@@ -42,29 +45,38 @@ def convert(
 ) -> Conversion:
     """Replace the `nn.Linear` layers of `model` by `SwitchBackLinear`, in place.
 
+    `attention=True` replaces `nn.MultiheadAttention` by `CompositeMHA` too, and `linear=False` only that.
+
     The new layers hold the same parameter objects, so dtypes, devices, tied weights, `requires_grad` and
     existing optimizers are unaffected. `include` and `exclude` are regular expressions searched for in a
-    module's name, or predicates of it. Layers with fewer than `min_features` inputs or outputs are left.
+    module's name, or predicates of it. Linear layers under `min_features` inputs or outputs are left.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if isinstance(model, nn.Linear):
         raise ValueError("model is itself a linear layer: use SwitchBackLinear.from_linear(model)")
+    if attention and isinstance(model, nn.MultiheadAttention):
+        raise ValueError("model is itself an attention layer: use CompositeMHA.from_torch(model)")
     included, excluded = _matcher("include", include, True), _matcher("exclude", exclude, False)
-    names: dict[nn.Linear, list[str]] = {}
+    kinds = (nn.Linear,) * bool(linear) + (nn.MultiheadAttention,) * bool(attention)
+    names: dict[Any, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear) and not isinstance(module, SwitchBackLinear):
+        if isinstance(module, kinds) and not isinstance(module, (SwitchBackLinear, CompositeMHA)):
             names.setdefault(module, []).append(name)
 
     report = Conversion()
-    for linear, aliases in names.items():
+    for old, aliases in names.items():
         wanted = any(map(included, aliases)) and not any(map(excluded, aliases))
-        if reason := _reason_to_leave(linear, min_features) if wanted else "filtered out by name":
+        if reason := _reason_to_leave(old, min_features) if wanted else "filtered out by name":
             report.left |= dict.fromkeys(aliases, reason)
             continue
-        layer = SwitchBackLinear.from_linear(
-            linear, vector_wise_quantization=vector_wise_quantization, mem_efficient=mem_efficient
-        )
+        layer: nn.Module
+        if isinstance(old, nn.Linear):
+            layer = SwitchBackLinear.from_linear(
+                old, vector_wise_quantization=vector_wise_quantization, mem_efficient=mem_efficient
+            )
+        else:
+            layer = CompositeMHA.from_torch(old)
         for name in aliases:
             parent_name, _, attribute = name.rpartition(".")
             parent = model.get_submodule(parent_name)
@@ -77,7 +89,7 @@ def convert(
         if isinstance(module, nn.TransformerEncoder) and any(
             isinstance(m, SwitchBackLinear) for m in module.modules()
         ):
-            module.use_nested_tensor = False  # nested tensors serve that same path
+            module.use_nested_tensor = False  # SwitchBackLinear takes no nested tensors
     if verbose:
         print(report)
     return report
@@ -94,13 +106,17 @@ def _matcher(name: str, given: str | Callable[[str], bool] | None, default: bool
         raise ValueError(f"{name} must be a regular expression or a function of a name: {error}") from error
 
 
-def _reason_to_leave(linear: nn.Linear, min_features: int) -> str | None:
-    if type(linear) is not nn.Linear:
-        return "a subclass of nn.Linear, which may do more or never be called"
-    if any(getattr(linear, table) for table in _HOOK_TABLES) or "forward" in vars(linear):
+def _reason_to_leave(layer: nn.Linear | nn.MultiheadAttention, min_features: int) -> str | None:
+    kind = nn.Linear if isinstance(layer, nn.Linear) else nn.MultiheadAttention
+    if type(layer) is not kind:
+        return f"a subclass of nn.{kind.__name__}, which may do more or never be called"
+    if has_hooks(layer):
         return "it has hooks, which would be lost"
-    if linear.weight.dtype not in FLOAT_DTYPES:
-        return f"its dtype is {linear.weight.dtype}"
-    if min(linear.in_features, linear.out_features) < min_features:
+    dtype = (layer if isinstance(layer, nn.Linear) else layer.out_proj).weight.dtype
+    if dtype not in FLOAT_DTYPES:
+        return f"its dtype is {dtype}"
+    if isinstance(layer, nn.MultiheadAttention):
+        return CompositeMHA.refusal(layer)
+    if min(layer.in_features, layer.out_features) < min_features:
         return f"under {min_features} features, too small to gain"
     return None

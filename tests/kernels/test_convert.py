@@ -1,9 +1,12 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
 
 from perfkernels import convert
 from perfkernels.nn import SwitchBackLinear
+from perfkernels.nn.composite_mha import CompositeMHA
 from tests.kernels.support import DEVICE, randn
 
 
@@ -56,7 +59,58 @@ def test_a_transformer_encoder_really_runs_the_new_layers(monkeypatch):
     torch.testing.assert_close(actual, expected, atol=0.03, rtol=0)
 
 
+@pytest.fixture
+def attention_calls(monkeypatch):
+    """Whether each call's query was nested. A hook would itself turn off torch's fused path."""
+    calls, forward = [], CompositeMHA.forward
+
+    def recording(self, query, *args, **kwargs):
+        calls.append(query.is_nested)
+        return forward(self, query, *args, **kwargs)
+
+    monkeypatch.setattr(CompositeMHA, "forward", recording)
+    return calls
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("training", [False, True])
+def test_a_transformer_encoder_really_runs_our_attention(training, attention_calls):
+    layer = nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0, batch_first=True)
+    original = nn.TransformerEncoder(layer, 2).to(DEVICE).train(training)
+    encoder = copy.deepcopy(original)
+    report = convert(encoder, linear=False, attention=True)
+    assert report.converted == ["layers.0.self_attn", "layers.1.self_attn"] and not report.left
+    x, padding = randn(2, 5, 32), torch.tensor([[False] * 5, [False] * 3 + [True] * 2], device=DEVICE)
+    with torch.set_grad_enabled(training):
+        for mask in (padding, padding.flip(1), None):
+            outputs = [model(x, src_key_padding_mask=mask) for model in (encoder, original)]
+            torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+    assert attention_calls == [not training] * 2 + [False] * 4
+
+
+def test_a_whole_transformer_with_both_kinds_of_layer(attention_calls):
+    model = nn.Transformer(32, 2, 1, 1, 64, batch_first=True).to(DEVICE).eval()
+    inputs = randn(2, 5, 32), randn(2, 4, 32), None, model.generate_square_subsequent_mask(4, DEVICE)
+    expected = model(*inputs)
+    assert len(convert(model, attention=True, min_features=1).converted) == 7
+    with torch.no_grad():
+        torch.testing.assert_close(model(*inputs), expected, atol=0.05, rtol=0)
+    assert len(attention_calls) == 3
+
+
+def test_attention_is_left_unless_asked_for_and_supported():
+    model = nn.ModuleDict(
+        {"a": nn.MultiheadAttention(8, 2), "b": nn.MultiheadAttention(8, 2, add_bias_kv=True)}
+    )
+    assert convert(model).converted == []
+    report = convert(model, attention=True)
+    assert report.converted == ["a"] and "add_bias_kv" in report.left["b"]
+    assert convert(model, attention=True).converted == []
+
+
 def test_bad_arguments():
+    with pytest.raises(ValueError, match="from_torch"):
+        convert(nn.MultiheadAttention(4, 2), attention=True)
     with pytest.raises(ValueError, match="from_linear"):
         convert(nn.Linear(4, 4))
     with pytest.raises(ValueError, match=r"^exclude "):

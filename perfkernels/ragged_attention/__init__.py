@@ -1,0 +1,1 @@
+"""Softmax attention within each of many packed sequences."""

@@ -1,0 +1,342 @@
+"""Triton kernels of ragged attention, after FlashAttention-2 (Dao, 2023).
+
+Inputs are (tokens, HEADS, DIM) with unit stride along DIM, and their other strides in units of ALIGN
+elements. Outputs are contiguous. With PACKED, q, k and v are the thirds of the rows of one matrix, and so are
+their gradients. `lse` holds the base-2 logarithm of each softmax's sum, and is (HEADS, tokens), as `delta` is.
+
+A "span" is some rows of one head: a pointer to the first, their stride, and how many there are. A head wider
+than BLOCK_D is multiplied in pieces, and one wider than BLOCK_C has its results split over programs.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+# Nothing that changes with the batch size or the length may select a binary.
+SIZES = [
+    "sequences", "tokens", "key_tokens",
+    "q_token", "q_head", "k_token", "k_head", "v_token", "v_head", "dy_token", "dy_head",
+]  # fmt: skip
+LOG2_E = tl.constexpr(1.4426950408889634)
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _offset(pointer, low, high):
+    return tl.minimum(tl.maximum(tl.load(pointer), low), high).to(tl.int32)
+
+
+@triton.jit
+def locate(
+    slot, offsets_ptr, other_ptr, sequences, tokens, other_tokens, BLOCK: tl.constexpr, WAYS: tl.constexpr
+):
+    """The slot's first row in its sequence, then that sequence's start and length in both offsets.
+
+    Any rows before the first offset and after the last count as two more sequences. Sequence s then has the
+    slots from start // BLOCK + s on, at most one more than it needs. The search clamps each offset between
+    those that it has passed, so even bad offsets give every row to exactly one program.
+    """
+    low, high = tl.full((), 0, tl.int32), sequences + 2
+    start, end, other_start, other_end = low, tokens, low, other_tokens
+    if WAYS == 0:
+        blocks = tl.num_programs(0) // (sequences * other_tokens)
+        start = _offset(offsets_ptr + slot // blocks, 0, tokens)
+        end = _offset(offsets_ptr + slot // blocks + 1, start, tokens)
+        return slot % blocks * BLOCK, start, end - start, start, end - start
+    else:
+        while high - low > 1:
+            base, top, step = low, high, (high - low + WAYS - 1) // WAYS
+            for way in tl.static_range(1, WAYS):
+                middle = tl.minimum(base + way * step, top)
+                offset = _offset(offsets_ptr + tl.minimum(middle - 1, sequences), start, end)
+                behind = (middle < high) & (offset // BLOCK + middle <= slot)
+                ahead = (middle < high) & (offset // BLOCK + middle > slot)
+                low, start = tl.where(behind, middle, low), tl.where(behind, offset, start)
+                high, end = tl.where(ahead, middle, high), tl.where(ahead, offset, end)
+                if other_ptr is not None:
+                    offset = _offset(other_ptr + tl.minimum(middle - 1, sequences), other_start, other_end)
+                    other_start = tl.where(behind, offset, other_start)
+                    other_end = tl.where(ahead, offset, other_end)
+        if other_ptr is None:
+            other_start, other_end = start, end
+        return (slot - low - start // BLOCK) * BLOCK, start, end - start, other_start, other_end - other_start
+
+
+@triton.jit
+def _assignment(HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_C: tl.constexpr, REVERSED: tl.constexpr):
+    """This program's slot, head and first column."""
+    SPLITS: tl.constexpr = (DIM + BLOCK_C - 1) // BLOCK_C
+    program = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSED else tl.program_id(0)
+    return program // (SPLITS * HEADS), (program // SPLITS % HEADS).to(tl.int64), program % SPLITS * BLOCK_C
+
+
+@triton.jit
+def _span(pointer, start, rows, head, token_stride, head_stride, UNIT: tl.constexpr):
+    return (
+        pointer + (start.to(tl.int64) * token_stride + head * head_stride) * UNIT,
+        token_stride * UNIT,
+        rows,
+    )
+
+
+@triton.jit
+def _skip(span, rows):
+    return span[0] + span[1].to(tl.int64) * rows, span[1], span[2] - rows
+
+
+@triton.jit
+def _addresses(span, left, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM: tl.constexpr):
+    row, column = tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
+    inside = row < span[2]
+    if tl.constexpr(DIM) % COLUMNS != 0:
+        inside &= column < DIM
+    return span[0] + (row * span[1] + column), inside
+
+
+@triton.jit
+def _load(span, left, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM: tl.constexpr):
+    pointers, inside = _addresses(span, left, ROWS, COLUMNS, DIM)
+    return tl.load(pointers, inside, 0.0)
+
+
+@triton.jit
+def _store(span, left, tile, DIM: tl.constexpr):
+    pointers, inside = _addresses(span, left, tile.shape[0], tile.shape[1], DIM)
+    tl.store(pointers, tile, inside)
+
+
+@triton.jit
+def _products(held, a, b, B_ROWS: tl.constexpr, DIM: tl.constexpr, PRECISION: tl.constexpr):
+    """a · bᵀ of two spans. `held` is the first piece of `a`."""
+    A_ROWS: tl.constexpr = held.shape[0]
+    BLOCK_D: tl.constexpr = held.shape[1]
+    if BLOCK_D >= DIM:
+        total = tl.dot(held, _load(b, 0, B_ROWS, BLOCK_D, DIM).T, input_precision=PRECISION)
+    else:
+        total = tl.zeros((A_ROWS, B_ROWS), tl.float32)
+        for left in range(0, DIM, BLOCK_D):
+            pieces = _load(a, left, A_ROWS, BLOCK_D, DIM), _load(b, left, B_ROWS, BLOCK_D, DIM)
+            total = tl.dot(pieces[0], pieces[1].T, total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
+def _key_bias(mask_ptr, key, keys):
+    mask = tl.load(mask_ptr + key, key < keys, 0)
+    if mask_ptr.dtype.element_ty.is_floating():
+        bias = mask.to(tl.float32)
+    else:
+        bias = tl.where(mask != 0, -INFINITY, 0.0)
+    return tl.where(key < keys, bias, -INFINITY)
+
+
+@triton.jit
+def _keys_before_padding(mask_ptr, keys):
+    last = tl.zeros((128,), tl.int32)
+    for first in range(0, keys, 128):
+        key = first + tl.arange(0, 128)
+        last = tl.where(_key_bias(mask_ptr, key, keys) != -INFINITY, key + 1, last)
+    return tl.max(last)
+
+
+@triton.jit
+def _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL: tl.constexpr, BRANCH: tl.constexpr):
+    """Unscaled scores of queries by keys, with -inf where a query does not see a key."""
+    key = first_key + tl.arange(0, scores.shape[1])
+    if mask_ptr is not None:
+        scores += (_key_bias(mask_ptr, key, keys) / scale)[None, :]
+    seen_by_all = tl.minimum(keys, first_row + 1) if CAUSAL else keys
+    if not BRANCH or first_key + scores.shape[1] > seen_by_all:
+        seen = key[None, :] < keys
+        if CAUSAL:
+            seen &= key[None, :] <= first_row + tl.arange(0, scores.shape[0])[:, None]
+        scores = tl.where(seen, scores, -INFINITY)
+    return scores
+
+
+@triton.jit(do_not_specialize=SIZES)
+def attention_forward(
+    q_ptr, k_ptr, v_ptr, offsets_ptr, key_offsets_ptr, mask_ptr, y_ptr, lse_ptr,
+    sequences: tl.int32, tokens: tl.int32, key_tokens: tl.int32, scale, q_token: tl.int32, q_head: tl.int64,
+    k_token: tl.int32, k_head: tl.int64, v_token: tl.int32, v_head: tl.int64,
+    HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
+    PRECISION: tl.constexpr, EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr, X: tl.constexpr,
+):  # fmt: skip
+    """One program owns BLOCK_M queries of one head of one sequence.
+
+    It reads them and that head's keys and values once, and writes their rows of y.
+    """
+    slot, head, left = _assignment(HEADS, DIM, BLOCK_C, X & 1 == 0)
+    if EARLY:
+        gdc_wait()
+        if X & 2:
+            gdc_launch_dependents()
+    WAYS: tl.constexpr = 0 if X & 4 else 8 if X & 8 else 4 if X & 32 else 2
+    first_row, start, length, key_start, keys = locate(
+        slot, offsets_ptr, key_offsets_ptr, sequences, tokens, HEADS if X & 4 else key_tokens, BLOCK_M, WAYS
+    )
+    if first_row >= length:
+        return
+    start, rows = start + first_row, length - first_row
+    if PACKED:
+        k_ptr, v_ptr = k_ptr + HEADS * DIM, v_ptr + 2 * HEADS * DIM
+    if CAUSAL:
+        keys = tl.minimum(keys, first_row + BLOCK_M)
+    if mask_ptr is not None:
+        mask_ptr += key_start
+        keys = _keys_before_padding(mask_ptr, keys)
+    q = _span(q_ptr, start, rows, head, q_token, q_head, ALIGN)
+    k = _span(k_ptr, key_start, keys, head, k_token, k_head, ALIGN)
+    v = _span(v_ptr, key_start, keys, head, v_token, v_head, ALIGN)
+
+    held = _load(q, 0, BLOCK_M, BLOCK_D, DIM)
+    highest = tl.full((BLOCK_M,), -INFINITY, tl.float32)
+    total = tl.zeros((BLOCK_M,), tl.float32)
+    y = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
+    for first_key in tl.range(0, keys, BLOCK_N, num_stages=STAGES):
+        scores = _products(held, q, _skip(k, first_key), BLOCK_N, DIM, PRECISION)
+        scores = _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL, X & 16 == 0)
+        previous, highest = highest, tl.maximum(highest, tl.max(scores, 1) * (scale * LOG2_E))
+        shift = highest
+        if mask_ptr is not None:  # otherwise every query sees the first key
+            shift = tl.where(highest == -INFINITY, 0.0, highest)
+        weights = tl.exp2(scores * (scale * LOG2_E) - shift[:, None])
+        decay = tl.exp2(previous - shift)
+        total = total * decay + tl.sum(weights, 1)
+        values = _load(_skip(v, first_key), left, BLOCK_N, BLOCK_C, DIM)
+        y = tl.dot(weights.to(values.dtype), values, y * decay[:, None], input_precision=PRECISION)
+
+    y *= tl.where(total == 0, 0.0, 1 / total)[:, None]
+    _store(_span(y_ptr, start, rows, head, HEADS, 1, DIM), left, y, DIM)
+    if lse_ptr is not None:
+        row = tl.arange(0, BLOCK_M)
+        lse = tl.where(total == 0, INFINITY, highest + tl.log2(total))
+        tl.store(lse_ptr + head * tokens + start + row, lse, (row < rows) & (left == 0))
+
+
+@triton.jit(do_not_specialize=SIZES)
+def query_gradient(
+    q_ptr, k_ptr, v_ptr, offsets_ptr, key_offsets_ptr, mask_ptr, dy_ptr, lse_ptr, delta_ptr, y_ptr, dq_ptr,
+    sequences: tl.int32, tokens: tl.int32, key_tokens: tl.int32, scale, q_token: tl.int32, q_head: tl.int64,
+    k_token: tl.int32, k_head: tl.int64, v_token: tl.int32, v_head: tl.int64,
+    dy_token: tl.int32, dy_head: tl.int64,
+    HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
+    PRECISION: tl.constexpr, EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr, X: tl.constexpr,
+):  # fmt: skip
+    """One program owns BLOCK_M queries of one head of one sequence.
+
+    It reads their q, y and dy, and that head's keys and values. It writes dq, and delta = Σ y · dy.
+    """
+    slot, head, left = _assignment(HEADS, DIM, BLOCK_C, True)
+    if EARLY:
+        gdc_wait()
+    first_row, start, length, key_start, keys = locate(
+        slot, offsets_ptr, key_offsets_ptr, sequences, tokens, key_tokens, BLOCK_M, 2
+    )
+    if first_row >= length:
+        return
+    start, rows = start + first_row, length - first_row
+    if PACKED:
+        k_ptr, v_ptr = k_ptr + HEADS * DIM, v_ptr + 2 * HEADS * DIM
+    if CAUSAL:
+        keys = tl.minimum(keys, first_row + BLOCK_M)
+    if mask_ptr is not None:
+        mask_ptr += key_start
+        keys = _keys_before_padding(mask_ptr, keys)
+    q = _span(q_ptr, start, rows, head, q_token, q_head, ALIGN)
+    k = _span(k_ptr, key_start, keys, head, k_token, k_head, ALIGN)
+    v = _span(v_ptr, key_start, keys, head, v_token, v_head, ALIGN)
+    dy = _span(dy_ptr, start, rows, head, dy_token, dy_head, ALIGN)
+    y = _span(y_ptr, start, rows, head, HEADS, 1, DIM)
+
+    row = tl.arange(0, BLOCK_M)
+    lse = tl.load(lse_ptr + head * tokens + start + row, row < rows, INFINITY)
+    held_q, held_dy = _load(q, 0, BLOCK_M, BLOCK_D, DIM), _load(dy, 0, BLOCK_M, BLOCK_D, DIM)
+    delta = tl.sum(held_dy.to(tl.float32) * _load(y, 0, BLOCK_M, BLOCK_D, DIM), 1)
+    for piece in range(BLOCK_D, DIM, BLOCK_D):
+        delta += tl.sum(
+            _load(dy, piece, BLOCK_M, BLOCK_D, DIM).to(tl.float32) * _load(y, piece, BLOCK_M, BLOCK_D, DIM), 1
+        )
+    tl.store(delta_ptr + head * tokens + start + row, delta, (row < rows) & (left == 0))
+
+    dq = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
+    for first_key in tl.range(0, keys, BLOCK_N, num_stages=STAGES):
+        scores = _products(held_q, q, _skip(k, first_key), BLOCK_N, DIM, PRECISION)
+        dweights = _products(held_dy, dy, _skip(v, first_key), BLOCK_N, DIM, PRECISION)
+        scores = _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL, X & 16 == 0)
+        dscores = tl.exp2(scores * (scale * LOG2_E) - lse[:, None]) * (dweights - delta[:, None])
+        columns = _load(_skip(k, first_key), left, BLOCK_N, BLOCK_C, DIM)
+        dq = tl.dot(dscores.to(columns.dtype), columns, dq, input_precision=PRECISION)
+    _store(_span(dq_ptr, start, rows, head, (3 if PACKED else 1) * HEADS, 1, DIM), left, dq * scale, DIM)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def key_gradients(
+    q_ptr, k_ptr, v_ptr, offsets_ptr, key_offsets_ptr, mask_ptr, dy_ptr, lse_ptr, delta_ptr, dk_ptr, dv_ptr,
+    sequences: tl.int32, tokens: tl.int32, key_tokens: tl.int32, scale, q_token: tl.int32, q_head: tl.int64,
+    k_token: tl.int32, k_head: tl.int64, v_token: tl.int32, v_head: tl.int64,
+    dy_token: tl.int32, dy_head: tl.int64,
+    HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
+    PRECISION: tl.constexpr, EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr, X: tl.constexpr,
+):  # fmt: skip
+    """One program owns BLOCK_M keys of one head of one sequence, and works on transposed scores.
+
+    It reads their k and v, and that head's q and dy. It writes dk and dv, or the one that it is given.
+    """
+    slot, head, left = _assignment(HEADS, DIM, BLOCK_C, False)
+    if EARLY:
+        gdc_wait()
+    own_offsets_ptr = offsets_ptr if key_offsets_ptr is None else key_offsets_ptr
+    first_key, key_start, key_length, start, rows = locate(
+        slot, own_offsets_ptr, None if key_offsets_ptr is None else offsets_ptr,
+        sequences, key_tokens, tokens, BLOCK_M, 2,
+    )  # fmt: skip
+    if first_key >= key_length:
+        return
+    key_start, keys = key_start + first_key, key_length - first_key
+    if PACKED:
+        k_ptr, v_ptr = k_ptr + HEADS * DIM, v_ptr + 2 * HEADS * DIM
+    if CAUSAL:  # from here on, query i is level with key i
+        start, rows = start + first_key, rows - first_key
+    key = tl.arange(0, BLOCK_M)
+    if mask_ptr is not None:
+        bias = _key_bias(mask_ptr + key_start, key, keys) / scale
+        rows = tl.where(tl.max((bias != -INFINITY).to(tl.int32)) == 0, 0, rows)
+    q = _span(q_ptr, start, rows, head, q_token, q_head, ALIGN)
+    k = _span(k_ptr, key_start, keys, head, k_token, k_head, ALIGN)
+    v = _span(v_ptr, key_start, keys, head, v_token, v_head, ALIGN)
+    dy = _span(dy_ptr, start, rows, head, dy_token, dy_head, ALIGN)
+
+    held_k, held_v = _load(k, 0, BLOCK_M, BLOCK_D, DIM), _load(v, 0, BLOCK_M, BLOCK_D, DIM)
+    dk = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
+    dv = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
+    for first_row in tl.range(0, rows, BLOCK_N, num_stages=STAGES):
+        row = first_row + tl.arange(0, BLOCK_N)
+        lse = tl.load(lse_ptr + head * tokens + start + row, row < rows, 0.0)
+        scores = _products(held_k, k, _skip(q, first_row), BLOCK_N, DIM, PRECISION)
+        if dk_ptr is not None:
+            dweights = _products(held_v, v, _skip(dy, first_row), BLOCK_N, DIM, PRECISION)
+        if mask_ptr is not None:
+            scores += bias[:, None]
+        if CAUSAL:
+            scores = tl.where(key[:, None] <= row[None, :], scores, -INFINITY)
+        # Queries past the end need no mask: their q and dy are 0.
+        weights = tl.exp2(scores * (scale * LOG2_E) - lse[None, :])
+        if dv_ptr is not None:
+            columns = _load(_skip(dy, first_row), left, BLOCK_N, BLOCK_C, DIM)
+            dv = tl.dot(weights.to(columns.dtype), columns, dv, input_precision=PRECISION)
+        if dk_ptr is not None:
+            delta = tl.load(delta_ptr + head * tokens + start + row, row < rows, 0.0)
+            dscores = weights * (dweights - delta[None, :])
+            columns = _load(_skip(q, first_row), left, BLOCK_N, BLOCK_C, DIM)
+            dk = tl.dot(dscores.to(columns.dtype), columns, dk, input_precision=PRECISION)
+
+    ROW: tl.constexpr = (3 if PACKED else 1) * HEADS
+    THIRD: tl.constexpr = HEADS * DIM if PACKED else 0
+    if dk_ptr is not None:
+        _store(_span(dk_ptr + THIRD, key_start, keys, head, ROW, 1, DIM), left, dk * scale, DIM)
+    if dv_ptr is not None:
+        _store(_span(dv_ptr + 2 * THIRD, key_start, keys, head, ROW, 1, DIM), left, dv, DIM)
