@@ -58,7 +58,10 @@ class StridedBatch(Batch):
 
     def project(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x = self.nested
-        if not torch.is_grad_enabled() and x.dtype == rows.dtype == weight.dtype:
+        tracked = torch.is_grad_enabled() and any(
+            t is not None and t.requires_grad for t in (rows, weight, bias)
+        )
+        if not tracked and x.dtype == rows.dtype == weight.dtype:
             # torch takes 1 µs for each sequence to view a buffer as nested, and 4 µs in all to allocate one.
             result = torch.empty_like(x)
             out = _rows_of(result, *rows.shape)

@@ -26,10 +26,10 @@ class Tile(NamedTuple):
 
 # For 16-bit inputs on Hopper: each entry serves the head sizes up to its key.
 _FORWARD = {
-    64: Tile(64, 64, 4, 3),
-    128: Tile(64, 64, 4, 2),
-    256: Tile(64, 32, 4, 2),
-    512: Tile(64, 32, 4, 2, 256),
+    64: Tile(64, 64, 4, 2, x=64),
+    128: Tile(64, 64, 4, 1, x=64),
+    256: Tile(64, 64, 4, 1, x=64),
+    512: Tile(64, 64, 8, 1, x=80),
 }
 _QUERY_GRADIENT = {
     64: Tile(64, 64, 4, 3),

@@ -22,44 +22,81 @@ INFINITY = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def _offset(pointer, low, high):
-    return tl.minimum(tl.maximum(tl.load(pointer), low), high).to(tl.int32)
+def _boundary(offsets_ptr, index, low, high, start, end):
+    """Where sequence `index` starts, given that sequence `low` does at `start` and `high` at `end`."""
+    offset = tl.load(offsets_ptr + index - 1, (index > low) & (index < high), 0).to(tl.int32)
+    return tl.where(index < high, tl.minimum(tl.maximum(offset, start), end), end)
+
+
+@triton.jit
+def _narrow(offsets_ptr, first, last, low, high, start, end):
+    return _boundary(offsets_ptr, first, low, high, start, end), _boundary(
+        offsets_ptr, last, low, high, start, end
+    )
 
 
 @triton.jit
 def locate(
-    slot, offsets_ptr, other_ptr, sequences, tokens, other_tokens, BLOCK: tl.constexpr, WAYS: tl.constexpr
+    slot,
+    lanes,
+    offsets_ptr,
+    other_ptr,
+    sequences,
+    tokens,
+    other_tokens,
+    BLOCK: tl.constexpr,
+    DIRECT: tl.constexpr,
 ):
     """The slot's first row in its sequence, then that sequence's start and length in both offsets.
 
     Any rows before the first offset and after the last count as two more sequences. Sequence s then has the
-    slots from start // BLOCK + s on, at most one more than it needs. The search clamps each offset between
-    those that it has passed, so even bad offsets give every row to exactly one program.
+    slots from start // BLOCK + s on, at most one more than it needs. The search halves the range until
+    `lanes` can read it at once. It clamps each offset between those it has passed, and takes a range that
+    decreases for one sequence, so even bad offsets give every row to exactly one program.
     """
-    low, high = tl.full((), 0, tl.int32), sequences + 2
+    low, high = sequences * 0, sequences + 2
     start, end, other_start, other_end = low, tokens, low, other_tokens
-    if WAYS == 0:
+    if DIRECT:
         blocks = tl.num_programs(0) // (sequences * other_tokens)
-        start = _offset(offsets_ptr + slot // blocks, 0, tokens)
-        end = _offset(offsets_ptr + slot // blocks + 1, start, tokens)
+        start, end = _narrow(offsets_ptr, slot // blocks + 1, slot // blocks + 2, low, high, start, end)
         return slot % blocks * BLOCK, start, end - start, start, end - start
     else:
-        while high - low > 1:
-            base, top, step = low, high, (high - low + WAYS - 1) // WAYS
-            for way in tl.static_range(1, WAYS):
-                middle = tl.minimum(base + way * step, top)
-                offset = _offset(offsets_ptr + tl.minimum(middle - 1, sequences), start, end)
-                behind = (middle < high) & (offset // BLOCK + middle <= slot)
-                ahead = (middle < high) & (offset // BLOCK + middle > slot)
-                low, start = tl.where(behind, middle, low), tl.where(behind, offset, start)
-                high, end = tl.where(ahead, middle, high), tl.where(ahead, offset, end)
-                if other_ptr is not None:
-                    offset = _offset(other_ptr + tl.minimum(middle - 1, sequences), other_start, other_end)
-                    other_start = tl.where(behind, offset, other_start)
-                    other_end = tl.where(ahead, offset, other_end)
+        while high - low > lanes.shape[0]:
+            middle = low + (high - low) // 2
+            offset = _boundary(offsets_ptr, middle, low, high, start, end)
+            behind = offset // BLOCK + middle <= slot
+            if other_ptr is not None:
+                other = _boundary(other_ptr, middle, low, high, other_start, other_end)
+                other_start, other_end = (
+                    tl.where(behind, other, other_start),
+                    tl.where(behind, other_end, other),
+                )
+            start, end = tl.where(behind, offset, start), tl.where(behind, end, offset)
+            low, high = tl.where(behind, middle, low), tl.where(behind, high, middle)
+
+        index = low + 1 + lanes
+        starts, ends = _narrow(offsets_ptr, index, index + 1, low, high, start, end)
+        decreases = starts > ends
+        if other_ptr is not None:
+            others = _narrow(other_ptr, index, index + 1, low, high, other_start, other_end)
+            decreases |= others[0] > others[1]
+        passed = tl.sum(
+            tl.where(decreases, lanes.shape[0], (starts // BLOCK + index <= slot).to(tl.int32)), 0
+        )
+        first = tl.where(passed < lanes.shape[0], low + passed, low)
+        last = tl.where(passed < lanes.shape[0], first + 1, high)
+        start, end = _narrow(offsets_ptr, first, last, low, high, start, end)
         if other_ptr is None:
             other_start, other_end = start, end
-        return (slot - low - start // BLOCK) * BLOCK, start, end - start, other_start, other_end - other_start
+        else:
+            other_start, other_end = _narrow(other_ptr, first, last, low, high, other_start, other_end)
+        return (
+            (slot - first - start // BLOCK) * BLOCK,
+            start,
+            end - start,
+            other_start,
+            other_end - other_start,
+        )
 
 
 @triton.jit
@@ -74,14 +111,31 @@ def _assignment(HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_C: tl.constexpr, R
 def _span(pointer, start, rows, head, token_stride, head_stride, UNIT: tl.constexpr):
     return (
         pointer + (start.to(tl.int64) * token_stride + head * head_stride) * UNIT,
-        token_stride * UNIT,
+        tl.cast(token_stride * UNIT, tl.int32),
         rows,
     )
 
 
 @triton.jit
+def _operands(
+    q_ptr, k_ptr, v_ptr, strides, head, start, rows, key_start, keys,
+    HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr,
+):  # fmt: skip
+    """The spans of q, k and v."""
+    if PACKED:
+        q = _span(q_ptr, start, rows, head, 3 * HEADS, 1, DIM)
+        k = _span(k_ptr, key_start, keys, HEADS + head, 3 * HEADS, 1, DIM)
+        v = _span(v_ptr, key_start, keys, 2 * HEADS + head, 3 * HEADS, 1, DIM)
+    else:
+        q = _span(q_ptr, start, rows, head, strides[0], strides[1], ALIGN)
+        k = _span(k_ptr, key_start, keys, head, strides[2], strides[3], ALIGN)
+        v = _span(v_ptr, key_start, keys, head, strides[4], strides[5], ALIGN)
+    return q, k, v
+
+
+@triton.jit
 def _skip(span, rows):
-    return span[0] + span[1].to(tl.int64) * rows, span[1], span[2] - rows
+    return span[0] + tl.cast(rows, tl.int64) * span[1], span[1], span[2] - rows
 
 
 @triton.jit
@@ -172,23 +226,29 @@ def attention_forward(
         gdc_wait()
         if X & 2:
             gdc_launch_dependents()
-    WAYS: tl.constexpr = 0 if X & 4 else 8 if X & 8 else 4 if X & 32 else 2
     first_row, start, length, key_start, keys = locate(
-        slot, offsets_ptr, key_offsets_ptr, sequences, tokens, HEADS if X & 4 else key_tokens, BLOCK_M, WAYS
+        slot,
+        tl.arange(0, 128),
+        offsets_ptr,
+        key_offsets_ptr,
+        sequences,
+        tokens,
+        HEADS if X & 4 else key_tokens,
+        BLOCK_M,
+        X & 4,
     )
     if first_row >= length:
         return
     start, rows = start + first_row, length - first_row
-    if PACKED:
-        k_ptr, v_ptr = k_ptr + HEADS * DIM, v_ptr + 2 * HEADS * DIM
     if CAUSAL:
         keys = tl.minimum(keys, first_row + BLOCK_M)
     if mask_ptr is not None:
         mask_ptr += key_start
         keys = _keys_before_padding(mask_ptr, keys)
-    q = _span(q_ptr, start, rows, head, q_token, q_head, ALIGN)
-    k = _span(k_ptr, key_start, keys, head, k_token, k_head, ALIGN)
-    v = _span(v_ptr, key_start, keys, head, v_token, v_head, ALIGN)
+    strides = q_token, q_head, k_token, k_head, v_token, v_head
+    q, k, v = _operands(
+        q_ptr, k_ptr, v_ptr, strides, head, start, rows, key_start, keys, HEADS, DIM, ALIGN, PACKED
+    )
 
     held = _load(q, 0, BLOCK_M, BLOCK_D, DIM)
     highest = tl.full((BLOCK_M,), -INFINITY, tl.float32)
@@ -233,21 +293,20 @@ def query_gradient(
     if EARLY:
         gdc_wait()
     first_row, start, length, key_start, keys = locate(
-        slot, offsets_ptr, key_offsets_ptr, sequences, tokens, key_tokens, BLOCK_M, 2
+        slot, tl.arange(0, 128), offsets_ptr, key_offsets_ptr, sequences, tokens, key_tokens, BLOCK_M, False
     )
     if first_row >= length:
         return
     start, rows = start + first_row, length - first_row
-    if PACKED:
-        k_ptr, v_ptr = k_ptr + HEADS * DIM, v_ptr + 2 * HEADS * DIM
     if CAUSAL:
         keys = tl.minimum(keys, first_row + BLOCK_M)
     if mask_ptr is not None:
         mask_ptr += key_start
         keys = _keys_before_padding(mask_ptr, keys)
-    q = _span(q_ptr, start, rows, head, q_token, q_head, ALIGN)
-    k = _span(k_ptr, key_start, keys, head, k_token, k_head, ALIGN)
-    v = _span(v_ptr, key_start, keys, head, v_token, v_head, ALIGN)
+    strides = q_token, q_head, k_token, k_head, v_token, v_head
+    q, k, v = _operands(
+        q_ptr, k_ptr, v_ptr, strides, head, start, rows, key_start, keys, HEADS, DIM, ALIGN, PACKED
+    )
     dy = _span(dy_ptr, start, rows, head, dy_token, dy_head, ALIGN)
     y = _span(y_ptr, start, rows, head, HEADS, 1, DIM)
 
@@ -291,23 +350,22 @@ def key_gradients(
         gdc_wait()
     own_offsets_ptr = offsets_ptr if key_offsets_ptr is None else key_offsets_ptr
     first_key, key_start, key_length, start, rows = locate(
-        slot, own_offsets_ptr, None if key_offsets_ptr is None else offsets_ptr,
-        sequences, key_tokens, tokens, BLOCK_M, 2,
+        slot, tl.arange(0, 128), own_offsets_ptr, None if key_offsets_ptr is None else offsets_ptr,
+        sequences, key_tokens, tokens, BLOCK_M, False,
     )  # fmt: skip
     if first_key >= key_length:
         return
     key_start, keys = key_start + first_key, key_length - first_key
-    if PACKED:
-        k_ptr, v_ptr = k_ptr + HEADS * DIM, v_ptr + 2 * HEADS * DIM
     if CAUSAL:  # from here on, query i is level with key i
         start, rows = start + first_key, rows - first_key
     key = tl.arange(0, BLOCK_M)
     if mask_ptr is not None:
         bias = _key_bias(mask_ptr + key_start, key, keys) / scale
         rows = tl.where(tl.max((bias != -INFINITY).to(tl.int32)) == 0, 0, rows)
-    q = _span(q_ptr, start, rows, head, q_token, q_head, ALIGN)
-    k = _span(k_ptr, key_start, keys, head, k_token, k_head, ALIGN)
-    v = _span(v_ptr, key_start, keys, head, v_token, v_head, ALIGN)
+    strides = q_token, q_head, k_token, k_head, v_token, v_head
+    q, k, v = _operands(
+        q_ptr, k_ptr, v_ptr, strides, head, start, rows, key_start, keys, HEADS, DIM, ALIGN, PACKED
+    )
     dy = _span(dy_ptr, start, rows, head, dy_token, dy_head, ALIGN)
 
     held_k, held_v = _load(k, 0, BLOCK_M, BLOCK_D, DIM), _load(v, 0, BLOCK_M, BLOCK_D, DIM)

@@ -73,7 +73,7 @@ def _operands(sources: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Stride
 
 def _addressable(tensor: Tensor) -> Tensor:
     token_stride, _, column_stride = tensor.stride()
-    if column_stride == 1 and token_stride <= _LARGEST_TOKEN_STRIDE:
+    if column_stride == 1 and token_stride <= _LARGEST_TOKEN_STRIDE and tensor.data_ptr() % 16 == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -85,7 +85,13 @@ def _kernels() -> Any:
 @plan_cache
 def _forward_launch(problem: Problem, strides: Strides) -> Launch:
     tile = _configs.forward_tile(target_of(problem.device), problem.dim, problem.dtype.itemsize)
-    return _launch(_kernels().attention_forward, problem, tile, problem.tokens, strides)
+    kernel = _kernels().attention_forward
+    align = common_alignment(problem.dim, *(step for layout in strides for step in layout[:2]))
+    if tile.x & 64 and not (align >= 8 and target_of(problem.device).has_hopper_features):
+        tile = _configs.forward_tile(target_of(problem.device).__class__(False, 1), problem.dim, 2)
+    if tile.x & 64:
+        kernel = import_kernels("perfkernels.ragged_attention._kernels_hopper").attention_forward_hopper
+    return _launch(kernel, problem, tile, problem.tokens, strides)
 
 
 @plan_cache

@@ -1,0 +1,216 @@
+"""The forward for 16-bit inputs on Hopper, in Gluon. It takes the arguments of `attention_forward`.
+
+A short sequence gives a program only two or three steps, so most of its life is the wait for its first tiles.
+Triton fetches the queries before it asks for any key. Here all are asked for at once.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    warpgroup_mma,
+)
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from perfkernels.ragged_attention._kernels import (
+    INFINITY,
+    LOG2_E,
+    SIZES,
+    _assignment,
+    _key_bias,
+    _operands,
+    _skip,
+    _span,
+    locate,
+)
+
+
+@gluon.constexpr_function
+def _copy_layout(columns, warps):
+    across = min(columns // 8, 8)
+    return gl.BlockedLayout([1, 8], [32 // across, across], [warps, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def _product_layout(rows, columns, warps):
+    across = warps * 16 // rows
+    return gl.NVMMADistributedLayout([3, 0], [rows // 16, across], [16, columns // across, 16])
+
+
+@gluon.constexpr_function
+def _shared_layout(columns):
+    return gl.NVMMASharedLayout(min(2 * columns, 128), 16, rank=2)
+
+
+@gluon.jit
+def _addresses(span, ROWS: gl.constexpr, COLUMNS: gl.constexpr, DIM: gl.constexpr):
+    LAYOUT: gl.constexpr = _copy_layout(COLUMNS, gl.num_warps())
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    column = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+    inside = row < span[2]
+    if DIM < COLUMNS:
+        inside &= column < DIM
+    return span[0] + row * span[1] + column, inside
+
+
+@gluon.jit
+def _request(buffer, span, DIM: gl.constexpr):
+    """Rows past the span's end arrive as zeros."""
+    async_copy.async_copy_global_to_shared(buffer, *_addresses(span, buffer.shape[0], buffer.shape[1], DIM))
+
+
+@gluon.jit
+def _request_block(ring, span, block, wanted, DIM: gl.constexpr):
+    """One group of copies, even if it is empty: waits count groups."""
+    if wanted & (block * ring.shape[1] < span[2]):
+        _request(ring.index(block % ring.shape[0]), _skip(span, block * ring.shape[1]), DIM)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _step(
+    state,
+    shared,
+    block,
+    mask_ptr,
+    WIDTH: gl.constexpr,
+    MASKED: gl.constexpr,
+    LAST: gl.constexpr,
+    DIM: gl.constexpr,
+    CAUSAL: gl.constexpr,
+):
+    """Adds the first WIDTH keys of a block. A buffer is refilled once every warp has passed the next wait."""
+    highest, total, y = state
+    queries, key_ring, value_ring, k, v, first_row, scale = shared
+    STAGES: gl.constexpr = key_ring.shape[0]
+    BLOCK_M: gl.constexpr = queries.shape[0]
+    BLOCK_N: gl.constexpr = key_ring.shape[1]
+    LAYOUT: gl.constexpr = _product_layout(BLOCK_M, WIDTH, gl.num_warps())
+    ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    Y_ROWS: gl.constexpr = gl.SliceLayout(1, y.type.layout)
+
+    async_copy.wait_group(2 * STAGES - 2)
+    _request_block(value_ring, v, block + STAGES - 1, block > 0, DIM)
+    keys = key_ring.index(block % STAGES).slice(0, WIDTH)
+    scores = gl.zeros([BLOCK_M, WIDTH], gl.float32, LAYOUT)
+    scores = warpgroup_mma(queries, keys.permute((1, 0)), scores, use_acc=False)
+    key = block * BLOCK_N + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+    if mask_ptr is not None:
+        scores += (_key_bias(mask_ptr, key, k[2]) / scale)[None, :]
+    if MASKED:
+        seen = key[None, :] < k[2]
+        if CAUSAL:
+            seen &= key[None, :] <= first_row + gl.arange(0, BLOCK_M, ROWS)[:, None]
+        scores = gl.where(seen, scores, -INFINITY)
+    previous = gl.convert_layout(highest, ROWS)
+    highest = gl.maximum(previous, gl.max(scores, 1) * (scale * LOG2_E))
+    shift = highest
+    if mask_ptr is not None:
+        shift = gl.where(highest == -INFINITY, 0.0, highest)
+    weights = gl.exp2(scores * (scale * LOG2_E) - shift[:, None])
+    decay = gl.convert_layout(gl.exp2(previous - shift), Y_ROWS)
+    total = total * decay + gl.convert_layout(gl.sum(weights, 1), Y_ROWS)
+    y *= decay[:, None]
+    rounded = weights.to(queries.dtype)
+    if gl.num_warps() * 16 == BLOCK_M:
+        operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, y.type.layout, 2))
+    else:
+        operand = gl.allocate_shared_memory(queries.dtype, [BLOCK_M, WIDTH], _shared_layout(WIDTH), rounded)
+        fence_async_shared()
+
+    async_copy.wait_group(2 * STAGES - 2)
+    if not LAST:
+        _request_block(key_ring, k, block + STAGES, True, DIM)
+    y = warpgroup_mma(operand, value_ring.index(block % STAGES).slice(0, WIDTH), y)
+    return gl.convert_layout(highest, Y_ROWS), total, y
+
+
+@gluon.jit(do_not_specialize=SIZES)
+def attention_forward_hopper(
+    q_ptr, k_ptr, v_ptr, offsets_ptr, key_offsets_ptr, mask_ptr, y_ptr, lse_ptr,
+    sequences: gl.int32, tokens: gl.int32, key_tokens: gl.int32, scale, q_token: gl.int32, q_head: gl.int64,
+    k_token: gl.int32, k_head: gl.int64, v_token: gl.int32, v_head: gl.int64,
+    HEADS: gl.constexpr, DIM: gl.constexpr, ALIGN: gl.constexpr, PACKED: gl.constexpr, CAUSAL: gl.constexpr,
+    PRECISION: gl.constexpr, EARLY: gl.constexpr, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr,
+    BLOCK_D: gl.constexpr, BLOCK_C: gl.constexpr, STAGES: gl.constexpr, X: gl.constexpr,
+):  # fmt: skip
+    """One program owns BLOCK_M queries of one head of one sequence.
+
+    It reads them and that head's keys and values once, and writes their rows of y.
+    """
+    slot, head, _ = _assignment(HEADS, DIM, BLOCK_C, X & 1 == 0)
+    gdc_wait()
+    if X & 2:
+        gdc_launch_dependents()
+    lanes = gl.arange(0, 128, gl.BlockedLayout([4 if X & 8 else 1], [32], [gl.num_warps()], [0]))
+    first_row, start, length, key_start, keys = locate(
+        slot,
+        lanes,
+        offsets_ptr,
+        key_offsets_ptr,
+        sequences,
+        tokens,
+        HEADS if X & 4 else key_tokens,
+        BLOCK_M,
+        X & 4,
+    )
+    if first_row >= length:
+        return
+    start, rows = start + first_row, length - first_row
+    if CAUSAL:
+        keys = gl.minimum(keys, first_row + BLOCK_M)
+    if mask_ptr is not None:
+        mask_ptr += key_start
+        last = gl.zeros_like(lanes)
+        for first in range(0, keys, 128):
+            key = first + lanes
+            last = gl.where(_key_bias(mask_ptr, key, keys) != -INFINITY, key + 1, last)
+        keys = gl.max(last, 0)
+    strides = q_token, q_head, k_token, k_head, v_token, v_head
+    q, k, v = _operands(
+        q_ptr, k_ptr, v_ptr, strides, head, start, rows, key_start, keys, HEADS, DIM, ALIGN, PACKED
+    )
+
+    DTYPE: gl.constexpr = q_ptr.dtype.element_ty
+    queries = gl.allocate_shared_memory(DTYPE, [BLOCK_M, BLOCK_D], _shared_layout(BLOCK_D))
+    key_ring = gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, BLOCK_D], _shared_layout(BLOCK_D))
+    value_ring = gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, BLOCK_D], _shared_layout(BLOCK_D))
+    _request(queries, q, DIM)
+    for stage in gl.static_range(STAGES):
+        _request_block(key_ring, k, stage, True, DIM)
+        if stage < STAGES - 1:
+            _request_block(value_ring, v, stage, True, DIM)
+        elif stage * BLOCK_N < keys:  # the first step closes this group
+            _request(value_ring.index(stage), _skip(v, stage * BLOCK_N), DIM)
+
+    LAYOUT: gl.constexpr = _product_layout(BLOCK_M, BLOCK_D, gl.num_warps())
+    ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    state = (
+        gl.full([BLOCK_M], -INFINITY, gl.float32, ROWS),
+        gl.zeros([BLOCK_M], gl.float32, ROWS),
+        gl.zeros([BLOCK_M, BLOCK_D], gl.float32, LAYOUT),
+    )
+    shared = (queries, key_ring, value_ring, k, v, first_row, scale)
+    whole = (gl.minimum(keys, first_row + 1) if CAUSAL else keys) // BLOCK_N
+    for block in range(whole):
+        state = _step(state, shared, block, mask_ptr, BLOCK_N, False, False, DIM, CAUSAL)
+    if X & 16:
+        for block in range(whole, gl.cdiv(keys, BLOCK_N)):
+            state = _step(state, shared, block, mask_ptr, BLOCK_N, True, False, DIM, CAUSAL)
+    else:
+        blocks = gl.maximum(gl.cdiv(keys - 16, BLOCK_N), whole)
+        for block in range(whole, blocks):
+            state = _step(state, shared, block, mask_ptr, BLOCK_N, True, False, DIM, CAUSAL)
+        if blocks * BLOCK_N < keys:
+            state = _step(state, shared, blocks, mask_ptr, 16, True, True, DIM, CAUSAL)
+    async_copy.wait_group(0)
+
+    highest, total, y = state
+    y = (y * gl.where(total == 0, 0.0, 1 / total)[:, None]).to(DTYPE)
+    pointers, inside = _addresses(_span(y_ptr, start, rows, head, HEADS, 1, DIM), BLOCK_M, BLOCK_D, DIM)
+    gl.store(pointers, gl.convert_layout(y, pointers.type.layout), inside)
+    if lse_ptr is not None:
+        row = gl.arange(0, BLOCK_M, ROWS)
+        lse = gl.where(total == 0, INFINITY, highest + gl.log2(total))
+        gl.store(lse_ptr + head * tokens + start + row, lse, row < rows)

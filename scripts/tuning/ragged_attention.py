@@ -1,0 +1,65 @@
+"""Tiles of the ragged attention kernels. The baseline is the checked-in choice.
+
+Short sequences are timed between the two projections, which decide what the L2 cache holds.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.nn.functional import linear
+
+from benchmarks.mha import draw_lengths
+from perfkernels._runtime.backend import clear_plans
+from perfkernels.ragged_attention import _launch
+from perfkernels.ragged_attention._configs import Tile
+from perftrack.measure.timers import Call
+from scripts.tuning.search import Search
+
+_WIDTH = 1024
+_BATCHES = ((64, 64, "half"), (64, 128, "half"), (64, 256, "half"), (64, 256, "uniform"), (4, 4096, "full"))
+
+
+def searches() -> Iterator[Search]:
+    for kernel, dim, batch in itertools.product(
+        ("forward", "query_gradient", "key_gradients"), (32, 64, 128, 256, 512), _BATCHES
+    ):
+        make = functools.partial(make_call, kernel != "forward", dim, batch)
+        yield Search(
+            f"{kernel} dim={dim} {batch}",
+            f"perfkernels.ragged_attention._configs.{kernel}_tile",
+            list(_tiles(kernel, dim)),
+            make,
+            functools.partial(_baseline, make),
+        )
+
+
+def _tiles(kernel: str, dim: int) -> Iterator[Tile]:
+    for rows, step, stages in itertools.product((64, 128), (32, 64, 128), (1, 2, 3)):
+        yield Tile(rows, step, rows // 16, stages)
+
+
+def _baseline(make: Callable[[str], Callable[[], object]]) -> Call:
+    return Call(make("cuda"), prepare=clear_plans)
+
+
+def make_call(
+    backward: bool, dim: int, batch: tuple[int, int, str], device: str, causal: bool = False
+) -> Callable[[], object]:
+    lengths = draw_lengths(*batch)
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+    tokens, heads, bounds = sum(lengths), _WIDTH // dim, (offsets, None, None)
+    fill = functools.partial(
+        torch.randn if device == "cuda" else torch.empty, dtype=torch.half, device=device
+    )
+    x, qkv = fill(tokens, _WIDTH), fill(tokens, 3 * _WIDTH)
+    problem = _launch.Problem(x.device, x.dtype, len(lengths), tokens, tokens, heads, dim, causal, dim**-0.5)
+    if backward:
+        y, lse = _launch.forward(problem, [qkv], bounds, True)
+        assert lse is not None
+        return functools.partial(_launch.backward, problem, [qkv], bounds, y, lse, x)
+    if device == "cpu" or max(lengths) > 1024:
+        return lambda: _launch.forward(problem, [qkv], bounds, False)[0]
+    inner, outer = ((fill(n, _WIDTH) / _WIDTH**0.5, fill(n)) for n in (3 * _WIDTH, _WIDTH))
+    return lambda: linear(_launch.forward(problem, [linear(x, *inner)], bounds, False)[0], *outer)
