@@ -14,6 +14,7 @@ from perfkernels.quantize.ops import (
     quantize_global_transpose,
     quantize_rowwise,
 )
+from perfkernels.ragged_attention.ops import ragged_attention
 from perfkernels.switchback.ops import int8_matmul_mixed_dequantize, int8_matmul_rowwise_dequantize
 
 __all__ = [
@@ -31,5 +32,6 @@ __all__ = [
     "quantize_global",
     "quantize_global_transpose",
     "quantize_rowwise",
+    "ragged_attention",
     "relu_linear_attention",
 ]

@@ -1,6 +1,7 @@
 """torch.nn modules over the kernels."""
 
 from perfkernels.nn.attention_block import AttentionBlock
+from perfkernels.nn.composite_mha import CompositeMHA
 from perfkernels.nn.gelu import GELU
 from perfkernels.nn.layer_norm import LayerNorm
 from perfkernels.nn.lite_mla import LiteMLA
@@ -15,6 +16,7 @@ from perfkernels.nn.switchback_mlp import SwitchBackMLP
 __all__ = [
     "GELU",
     "AttentionBlock",
+    "CompositeMHA",
     "LayerNorm",
     "LiteMLA",
     "SwitchBackLinear",
