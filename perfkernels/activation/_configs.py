@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from perfkernels._runtime.backend import Target
+from perfkernels._runtime.launch import for_width
 from perfkernels.quantize._configs import Chunks, portable_chunks
 
 
@@ -11,10 +12,16 @@ class Block(NamedTuple):
     warps: int
 
 
-def block(backward: bool) -> Block:
-    return Block(2048, 4)
+# Each entry serves the widths up to its key. A program stays for its column sums, and needs stages to keep
+# loads in flight.
+_HOPPER_BACKWARD = {4096: Chunks(8, 4, 1), 6144: Chunks(16, 4, 1), 8192: Chunks(16, 3, 1)}
+
+
+def block() -> Block:
+    return Block(1024, 4)
 
 
 def row_chunks(target: Target, dim: int, backward: bool) -> Chunks:
-    chunks = portable_chunks(dim, sum_columns=backward)
-    return chunks._replace(stages=3) if target.hopper and backward and dim <= 8192 else chunks
+    if target.hopper and backward and 3072 <= dim <= 8192:
+        return for_width(_HOPPER_BACKWARD, dim)
+    return portable_chunks(dim, sum_columns=backward)

@@ -9,7 +9,14 @@ from perfkernels._runtime.backend import import_kernels, plan_cache, target_of
 from perfkernels._runtime.launch import Launch, ceil_div
 from perfkernels.activation import _configs
 from perfkernels.quantize._configs import WIDEST_ROW
-from perfkernels.quantize._launch import empty_codes, empty_rows, empty_state, quantize_rows, row_by_row
+from perfkernels.quantize._launch import (
+    add_partials,
+    empty_codes,
+    empty_rows,
+    empty_state,
+    quantize_rows,
+    row_by_row,
+)
 from perfkernels.quantize.reference import ROWWISE
 
 
@@ -27,13 +34,14 @@ def empty_quantized_gradient(dy: Tensor, *_: object) -> tuple[Tensor, Tensor, Te
 
 def gelu(x: Tensor, approximate: str) -> Tensor:
     y = empty_result(x)
-    _elements_launch(x.numel(), approximate, False)(x.contiguous(), None, y)
+    _elements_launch(x.numel(), approximate)(x.contiguous(), None, y)
     return y
 
 
-def gelu_backward(dy: Tensor, x: Tensor, approximate: str) -> Tensor:
-    dx = empty_result(dy)
-    _elements_launch(x.numel(), approximate, True)(x.contiguous(), dy.contiguous(), dx)
+def gelu_backward(dy: Tensor, x: Tensor, approximate: str, overwrite: bool) -> Tensor:
+    dy = dy.contiguous()
+    dx = dy if overwrite else empty_result(dy)
+    _elements_launch(x.numel(), approximate)(x.contiguous(), dy, dx)
     return dx
 
 
@@ -51,13 +59,13 @@ def gelu_backward_quantize(
     dy: Tensor, x: Tensor, approximate: str, overwrite: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if x.shape[1] > WIDEST_ROW:
-        dx = gelu_backward(dy, x, approximate)
+        dx = gelu_backward(dy, x, approximate, overwrite)
         return *quantize_rows(dx, True), dx
     launch, dy = _rows_launch(x.device, x.shape, approximate, True), dy.contiguous()
     codes, state, dx = empty_codes(x), empty_state(x, ROWWISE), dy if overwrite else empty_result(dy)
     partials = state.new_empty((launch.programs, x.shape[1]))
     launch(x.contiguous(), dy, dx, codes, state, partials)
-    return codes, state, partials.sum(0), dx
+    return codes, state, add_partials(partials), dx
 
 
 def _kernels() -> Any:
@@ -65,8 +73,8 @@ def _kernels() -> Any:
 
 
 @plan_cache
-def _elements_launch(size: int, approximate: str, backward: bool) -> Launch:
-    elements, warps = _configs.block(backward)
+def _elements_launch(size: int, approximate: str) -> Launch:
+    elements, warps = _configs.block()
     programs = ceil_div(size, elements)
     return Launch(
         _kernels().gelu_elements, programs, (size,), warps, TANH=approximate == "tanh", BLOCK=elements

@@ -60,7 +60,7 @@ def backward_tile(target: Target, dim: int, norm: bool) -> Tile:
 
 def partials_tile(affine: bool) -> Tile:
     """LayerNorm adds up hundreds of partial sums. Modulate has as few as 4 for each sample of a batch."""
-    return Tile(128, 16, 4) if affine else Tile(16, 32, 2)
+    return Tile(128, 8, 4) if affine else Tile(16, 32, 2)
 
 
 def _portable_tile(dim: int, norm: bool) -> Tile:

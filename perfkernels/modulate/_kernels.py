@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from perfkernels.quantize._kernels_fused import codes_of_computed, row_absmax
+from perfkernels.quantize._kernels_fused import codes_of_computed, row_absmax, sum_rows
 
 # Nothing that changes with the batch size or the length may select a binary.
 _SIZES = [
@@ -161,12 +161,8 @@ def modulate_backward(
 
 @triton.jit
 def _sum_group(partials_ptr, out_ptr, group, count, columns, DIM: tl.constexpr, BLOCK_P: tl.constexpr):
-    total = tl.zeros((BLOCK_P, columns.shape[1]), tl.float32)
-    for offset in range(0, count, BLOCK_P):
-        part = offset + tl.arange(0, BLOCK_P)[:, None]
-        inside = (part < count) & (columns < DIM)
-        total += tl.load(partials_ptr + (group * count + part) * 2 * DIM + columns, inside, 0.0)
-    tl.store(out_ptr + group * DIM + columns, tl.sum(total, 0, keep_dims=True), columns < DIM)
+    total = sum_rows(partials_ptr + group * count * 2 * DIM, count, columns, DIM, 2 * DIM, BLOCK_P)
+    tl.store(out_ptr + group * DIM + columns, total, columns < DIM)
 
 
 @triton.jit(do_not_specialize=_SIZES)

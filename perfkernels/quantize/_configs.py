@@ -62,8 +62,15 @@ def portable_chunks(width: int, sum_columns: bool) -> Chunks:
 
 
 def joined_chunks(target: Target, dim: int) -> Chunks:
-    chunks = portable_chunks(3 * dim, sum_columns=True)
-    return chunks._replace(stages=3) if target.hopper and dim <= 2048 else chunks
+    if target.hopper and 512 < dim <= 2048:
+        return Chunks(2, 1, 8) if dim <= 1024 else Chunks(4, 4, 2)
+    return portable_chunks(3 * dim, sum_columns=True)
+
+
+def sums_tile(target: Target, dim: int) -> Tile:
+    """About one program for each SM, with 32 values to a thread in flight."""
+    columns = min(max(next_power_of_2(dim // target.multiprocessors), 8), 1024)
+    return Tile(8192 // columns, columns, 8)
 
 
 def absmax_tile(by_column: bool) -> Tile:

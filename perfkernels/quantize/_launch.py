@@ -64,7 +64,7 @@ def quantize_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor]
     result, state = empty_codes(x), empty_state(x, ROWWISE)
     partials = state.new_empty((launch.programs, x.shape[1])) if sum_columns else None
     launch(x, result, state, partials, None)
-    return result, state, state.new_empty(0) if partials is None else partials.sum(0)
+    return result, state, state.new_empty(0) if partials is None else add_partials(partials)
 
 
 def cast_and_quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
@@ -84,7 +84,14 @@ def quantize_joined(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Te
     result, state = a.new_empty((rows, 3 * dim), dtype=torch.int8), empty_state(a, ROWWISE)
     partials = state.new_empty((launch.programs, 3 * dim))
     launch(a.contiguous(), b.contiguous(), c.contiguous(), result, state, partials)
-    return result, state, partials.sum(0)
+    return result, state, add_partials(partials)
+
+
+def add_partials(partials: Tensor) -> Tensor:
+    """`partials.sum(0)`, in a third of the time."""
+    sums = partials.new_empty(partials.shape[1])
+    _sums_launch(partials.device, *partials.shape)(partials, sums)
+    return sums
 
 
 def dequantize_rows(x: Tensor, state: Tensor, out_dtype: torch.dtype) -> Tensor:
@@ -95,6 +102,10 @@ def dequantize_rows(x: Tensor, state: Tensor, out_dtype: torch.dtype) -> Tensor:
 
 def _kernels() -> Any:
     return import_kernels("perfkernels.quantize._kernels")
+
+
+def _fused_kernels() -> Any:
+    return import_kernels("perfkernels.quantize._kernels_fused")
 
 
 def _layout(x: Tensor) -> Layout:
@@ -132,9 +143,26 @@ def row_by_row(
 
 @plan_cache
 def _joined_launch(device: torch.device, rows: int, dim: int) -> Launch:
-    kernel = import_kernels("perfkernels.quantize._kernels_fused").quantize_joined
     target = target_of(device)
-    return row_by_row(kernel, target, rows, dim, _configs.joined_chunks(target, dim))
+    return row_by_row(
+        _fused_kernels().quantize_joined, target, rows, dim, _configs.joined_chunks(target, dim)
+    )
+
+
+@plan_cache
+def _sums_launch(device: torch.device, parts: int, dim: int) -> Launch:
+    target = target_of(device)
+    tile = _configs.sums_tile(target, dim)
+    return Launch(
+        _fused_kernels().column_sums,
+        ceil_div(dim, tile.columns),
+        (parts,),
+        tile.warps,
+        DIM=dim,
+        BLOCK_P=tile.rows,
+        BLOCK_D=tile.columns,
+        EARLY=target.has_hopper_features,
+    )
 
 
 @plan_cache

@@ -23,11 +23,13 @@ class HopperTile(NamedTuple):
     buffers: int
     """Slices that each warpgroup can have on their way out."""
     group: int
-    a_in_registers: bool = False
-    head_start: int = 0
-    """Steps that each warpgroup runs before the next begins."""
-    prefetch: bool = False
 
 
-def hopper_tile(columns: int, depth: int) -> HopperTile:
+def hopper_tile(columns: int, out_bytes: int, column_vectors: int) -> HopperTile:
+    """Three bands load a quarter less for each product, but need many tiles to fill their last wave.
+
+    They also have too few registers for an fp32 output, or for a state and a bias for each column.
+    """
+    if columns >= 3072 and out_bytes == 2 and column_vectors < 2:
+        return HopperTile(3, 256, 128, 3, 128, 2, 8)
     return HopperTile(2, 256, 128, 4, 128, 2, 8)

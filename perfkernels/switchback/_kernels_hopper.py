@@ -19,7 +19,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from perfkernels.switchback._kernels import tile_position
 
 BAND = gl.constexpr(64)  # rows of one wgmma
-_SIZES = ["rows", "column_units", "steps"]
+_SIZES = ["rows", "columns", "steps"]
 
 
 def describer(block_shape, element_bits):
@@ -74,6 +74,16 @@ def _slices(tile, WIDTH: gl.constexpr):
 
 
 @gluon.jit
+def _load_slices(vector_ptr, left, columns, BLOCK_N: gl.constexpr, SLICE: gl.constexpr):
+    """A value for each column of the tile, in one register for each slice."""
+    slices = ()
+    for start in gl.static_range(0, BLOCK_N, SLICE):
+        column = left + start + gl.arange(0, SLICE, gl.BlockedLayout([1], [32], [4], [0]))
+        slices += (gl.load(vector_ptr + column, column < columns),)
+    return slices
+
+
+@gluon.jit
 def _along_columns(vector, LAYOUT: gl.constexpr):
     return gl.convert_layout(vector.to(gl.float32), gl.SliceLayout(0, LAYOUT))[None, :]
 
@@ -84,104 +94,71 @@ def _multiply(shared, INDEX: gl.constexpr, SETTINGS: gl.constexpr):
     GROUP: gl.constexpr = SETTINGS[1]
     STATE_PER_COLUMN: gl.constexpr = SETTINGS[2]
     HAS_BIAS: gl.constexpr = SETTINGS[3]
-    A_IN_REGISTERS: gl.constexpr = SETTINGS[4]
-    HEAD_START: gl.constexpr = SETTINGS[5]
-    out_desc, ring, staging, started, schedule, scales, limits = shared
+    out_desc, ring, staging, schedule, scales, limits = shared
     a_stages, w_stages, full, empty = ring
     row_tiles, column_tiles, steps = schedule
     state_x_ptr, state_w_ptr, bias_ptr = scales
-    rows, column_units = limits
+    rows, columns = limits
     BLOCK_N: gl.constexpr = w_stages.shape[1]
     SLICE: gl.constexpr = out_desc.block_type.shape[1]
     BUFFERS: gl.constexpr = staging.shape[0] // BANDS
     TILE_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32])
     SLICE_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SLICE, 32])
 
-    if HEAD_START > 0 and INDEX > 0:
-        mbarrier.wait(started.index(INDEX - 1), 0)
     stage, phase = 0, 0
     for tile in range(gl.program_id(0), row_tiles * column_tiles, gl.num_programs(0)):
         down, across = tile_position(tile, row_tiles, column_tiles, GROUP)
-        top = (down * BANDS + INDEX) * BAND
+        top, left = (down * BANDS + INDEX) * BAND, across * BLOCK_N
         row = top + gl.arange(0, BAND, gl.SliceLayout(1, SLICE_LAYOUT))
         # Loaded now, so that they have arrived by the end of the loop.
         state_x = gl.load(state_x_ptr + row, row < rows, 0.0)
-        state_w = gl.load(state_w_ptr)
-        column_scales, biases = (), ()
-        if SETTINGS[6]:
-            for part in gl.static_range(BLOCK_N // SLICE):
-                ahead = (
-                    across * BLOCK_N
-                    + part * SLICE
-                    + gl.arange(0, SLICE, gl.BlockedLayout([1], [32], [4], [0]))
-                )
-                if STATE_PER_COLUMN:
-                    column_scales += (gl.load(state_w_ptr + ahead, ahead < column_units * 4),)
-                if HAS_BIAS:
-                    biases += (gl.load(bias_ptr + ahead, ahead < column_units * 4),)
+        if STATE_PER_COLUMN:
+            state_w = _load_slices(state_w_ptr, left, columns, BLOCK_N, SLICE)
+        else:
+            state_w = gl.load(state_w_ptr)
+        if HAS_BIAS:
+            bias = _load_slices(bias_ptr, left, columns, BLOCK_N, SLICE)
 
         total = gl.zeros([BAND, BLOCK_N], gl.int32, TILE_LAYOUT)
         for step in range(steps):
             mbarrier.wait(full.index(stage), phase)
             a, w = a_stages.index(stage * BANDS + INDEX), w_stages.index(stage).permute((1, 0))
-            if A_IN_REGISTERS:
-                a_registers = a.load(gl.DotOperandLayout(0, TILE_LAYOUT, 4))
-                total = warpgroup_mma(a_registers, w, total, use_acc=step > 0, is_async=True)
-                total = warpgroup_mma_wait(0, (total,))
-                mbarrier.arrive(empty.index(stage))
-            else:
-                # This product stays in flight; the one before is done, and its stage can be filled again.
-                total = warpgroup_mma_wait(1, (warpgroup_mma(a, w, total, use_acc=step > 0, is_async=True),))
-                mbarrier.arrive(empty.index(_before(stage, w_stages.shape[0])), pred=step > 0)
-            if HEAD_START > 0 and INDEX < BANDS - 1:
-                far_enough = (tile == gl.program_id(0)) & (step == gl.minimum(HEAD_START, steps) - 1)
-                mbarrier.arrive(started.index(INDEX), pred=far_enough)
+            # This product stays in flight; the one before is done, and its stage can be filled again.
+            total = warpgroup_mma_wait(1, (warpgroup_mma(a, w, total, use_acc=step > 0, is_async=True),))
+            mbarrier.arrive(empty.index(_before(stage, w_stages.shape[0])), pred=step > 0)
             stage, phase = _advance(stage, phase, w_stages.shape[0])
-        finished = total
-        if not A_IN_REGISTERS:
-            finished = warpgroup_mma_wait(0, (total,))
-            mbarrier.arrive(empty.index(_before(stage, w_stages.shape[0])))
+        parts = _slices(warpgroup_mma_wait(0, (total,)), SLICE)
+        mbarrier.arrive(empty.index(_before(stage, w_stages.shape[0])))
 
         row_scale = state_x.to(gl.float32) * (1 / (127 * 127))
         if not STATE_PER_COLUMN:
             row_scale *= state_w.to(gl.float32)
-        parts = _slices(finished, SLICE)
         for part in gl.static_range(BLOCK_N // SLICE):
-            left = across * BLOCK_N + part * SLICE
-            column = left + gl.arange(0, SLICE, gl.SliceLayout(0, SLICE_LAYOUT))
-            inside = column < column_units * 4
             out = gl.convert_layout(parts[part], SLICE_LAYOUT, assert_trivial=True).to(gl.float32)
             out *= row_scale[:, None]
-            if SETTINGS[6]:
-                if STATE_PER_COLUMN:
-                    out *= _along_columns(column_scales[part], SLICE_LAYOUT)
-                if HAS_BIAS:
-                    out += _along_columns(biases[part], SLICE_LAYOUT)
-            else:
-                if STATE_PER_COLUMN:
-                    out *= gl.load(state_w_ptr + column, inside).to(gl.float32)[None, :]
-                if HAS_BIAS:
-                    out += gl.load(bias_ptr + column, inside).to(gl.float32)[None, :]
+            if STATE_PER_COLUMN:
+                out *= _along_columns(state_w[part], SLICE_LAYOUT)
+            if HAS_BIAS:
+                out += _along_columns(bias[part], SLICE_LAYOUT)
             buffer = staging.index(INDEX * BUFFERS + part % BUFFERS)
             result = out.to(out_desc.dtype)
             tma.store_wait(BUFFERS - 1)
             buffer.store(result)
             fence_async_shared()
-            tma.async_copy_shared_to_global(out_desc, [top, left], buffer)
+            tma.async_copy_shared_to_global(out_desc, [top, left + part * SLICE], buffer)
     tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=_SIZES)
 def int8_matmul_hopper(
     a_desc, w_desc, out_desc, state_x_ptr, state_w_ptr, bias_ptr,
-    rows: gl.int32, column_units: gl.int32, steps: gl.int32,
+    rows: gl.int32, columns: gl.int32, steps: gl.int32,
     STATE_PER_COLUMN: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr, BANDS: gl.constexpr,
     BUFFERS: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr, SLICE: gl.constexpr,
-    A_IN_REGISTERS: gl.constexpr, HEAD_START: gl.constexpr, PREFETCH: gl.constexpr,
 ):  # fmt: skip
     """One program stays on its SM and owns every n-th tile of BANDS · 64 rows and BLOCK_N columns.
 
-    It reads a band of each operand for a tile, and writes the tile once. Columns count in fours.
+    It reads a band of each operand for a tile, and writes the tile once.
     """
     a_stages = gl.allocate_shared_memory(gl.int8, [STAGES * BANDS, BAND, BLOCK_K], a_desc.layout)
     w_stages = gl.allocate_shared_memory(gl.int8, [STAGES, BLOCK_N, BLOCK_K], w_desc.layout)
@@ -191,18 +168,15 @@ def int8_matmul_hopper(
     for stage in gl.static_range(STAGES):
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=BANDS)
-    started = gl.allocate_shared_memory(gl.int64, [BANDS, 1], mbarrier.MBarrierLayout())
-    for band in gl.static_range(BANDS):
-        mbarrier.init(started.index(band), count=1)
     fence_async_shared()
 
     HAS_BIAS: gl.constexpr = bias_ptr is not None
     ring = (a_stages, w_stages, full, empty)
-    schedule = (gl.cdiv(rows, BANDS * BAND), gl.cdiv(column_units * 4, BLOCK_N), steps)
+    schedule = (gl.cdiv(rows, BANDS * BAND), gl.cdiv(columns, BLOCK_N), steps)
     scales = (state_x_ptr, state_w_ptr, bias_ptr if HAS_BIAS else state_w_ptr)
-    limits = (rows, column_units)
-    shared = (out_desc, ring, staging, started, schedule, scales, limits)
-    SETTINGS: gl.constexpr = (BANDS, GROUP, STATE_PER_COLUMN, HAS_BIAS, A_IN_REGISTERS, HEAD_START, PREFETCH)
+    limits = (rows, columns)
+    shared = (out_desc, ring, staging, schedule, scales, limits)
+    SETTINGS: gl.constexpr = (BANDS, GROUP, STATE_PER_COLUMN, HAS_BIAS)
     if BANDS == 2:
         gl.warp_specialize(
             [

@@ -1,5 +1,7 @@
 """Allocates the output and launches an int8 matmul of `a` (M, K) and `w` (N, K). Neither is empty."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,12 @@ from perfkernels.switchback import _configs
 
 # The longest sum of products of -128 that fits int32, in whole 16-byte units.
 _DEEPEST = 2**17 - 16
+
+
+class _Epilogue(NamedTuple):
+    state_per_column: bool
+    has_bias: bool
+    out_bytes: int
 
 
 def empty_product(
@@ -27,7 +35,8 @@ def matmul_dequantize(
         return total.to(out_dtype)
     a, w = _in_16_byte_units(a), _in_16_byte_units(w)
     out = empty_product(a, w, state_x, state_w, bias, out_dtype)
-    launch = _plan(a.device, a.shape, a.stride(0), w.shape[0], w.stride(0), state_w.numel() > 1, out_dtype)
+    epilogue = _Epilogue(state_w.numel() > 1, bias is not None, out_dtype.itemsize)
+    launch = _plan(a.device, a.shape, a.stride(0), w.shape[0], w.stride(0), epilogue)
     launch(a, w, out, state_x.contiguous(), state_w.contiguous(), None if bias is None else bias.contiguous())
     return out
 
@@ -49,16 +58,13 @@ def _plan(
     a_stride: int,
     columns: int,
     w_stride: int,
-    state_per_column: bool,
-    out_dtype: torch.dtype,
+    epilogue: _Epilogue,
 ) -> Launch:
     rows, depth = a_shape
     target = target_of(device)
     # TMA needs the output's rows to start on 16 bytes too.
-    if target.has_hopper_features and columns * out_dtype.itemsize % 16 == 0:
-        return _hopper_launch(
-            target.multiprocessors, rows, columns, depth, state_per_column, out_dtype.itemsize
-        )
+    if target.has_hopper_features and columns * epilogue.out_bytes % 16 == 0:
+        return _hopper_launch(target.multiprocessors, rows, columns, depth, epilogue)
     tile, align = _configs.PortableTile(), common_alignment(columns)
     return Launch(
         import_kernels("perfkernels.switchback._kernels").int8_matmul,
@@ -66,7 +72,7 @@ def _plan(
         (rows, columns // align, depth // 16, a_stride // 16, w_stride // 16),
         tile.warps,
         ALIGN=align,
-        STATE_PER_COLUMN=state_per_column,
+        STATE_PER_COLUMN=epilogue.state_per_column,
         GROUP=tile.group,
         STAGES=tile.stages,
         BLOCK_M=tile.rows,
@@ -75,16 +81,15 @@ def _plan(
     )
 
 
-def _hopper_launch(
-    multiprocessors: int, rows: int, columns: int, depth: int, state_per_column: bool, out_bytes: int
-) -> Launch:
+def _hopper_launch(multiprocessors: int, rows: int, columns: int, depth: int, epilogue: _Epilogue) -> Launch:
     kernels = import_kernels("perfkernels.switchback._kernels_hopper")
-    tile = _configs.hopper_tile(columns, depth)
+    state_per_column, has_bias, out_bytes = epilogue
+    tile = _configs.hopper_tile(columns, out_bytes, state_per_column + has_bias)
     band, slice_width = kernels.BAND.value, tile.slice_bytes // out_bytes
     launch = Launch(
         kernels.int8_matmul_hopper,
         min(multiprocessors, ceil_div(rows, tile.bands * band) * ceil_div(columns, tile.columns)),
-        (rows, columns // 4, ceil_div(depth, tile.depth)),
+        (rows, columns, ceil_div(depth, tile.depth)),
         warps=4,
         STATE_PER_COLUMN=state_per_column,
         GROUP=tile.group,
@@ -94,9 +99,6 @@ def _hopper_launch(
         BLOCK_N=tile.columns,
         BLOCK_K=tile.depth,
         SLICE=slice_width,
-        A_IN_REGISTERS=tile.a_in_registers,
-        HEAD_START=tile.head_start,
-        PREFETCH=tile.prefetch,
     )
     launch.descriptors = {
         0: kernels.describer([band, tile.depth], 8),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from perfkernels._runtime.autograd import first_order_only
+from perfkernels._runtime.backend import is_traced
 from perfkernels._runtime.checks import check_rank, check_tensor
 from perfkernels.quantize.ops import (
     absmax,
@@ -110,8 +111,18 @@ def input_gradient(
     return matmul_dequantize(dy_codes, transposed, dy_state, state, None, dtype)
 
 
-def weight_gradient(dy: Tensor, x: Tensor, x_state: Tensor | None) -> Tensor:
-    return dy.t() @ (x if x_state is None else dequantize_rows(x, x_state, dy.dtype))
+def weight_gradient(dy_parts: list[Tensor], x: Tensor, x_state: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """For the matrices of equal width that `dy` is made of, side by side."""
+    x = x if x_state is None else dequantize_rows(x, x_state, dy_parts[0].dtype)
+    widens = dtype == torch.float32 and x.dtype != dtype
+    if widens and x.is_cuda and not is_traced(x) and x.numel() and dy_parts[0].numel():
+        # cuBLAS writes its fp32 sums as they are, which saves the pass that would cast them.
+        result = x.new_empty((len(dy_parts), dy_parts[0].shape[1], x.shape[1]), dtype=dtype)
+        for part, rows in zip(dy_parts, result, strict=True):
+            torch.mm(part.t(), x, out_dtype=dtype, out=rows)
+        return result.flatten(0, 1)
+    products = [part.t() @ x for part in dy_parts]
+    return products[0] if len(products) == 1 else torch.cat(products)
 
 
 class _SwitchBack(torch.autograd.Function):
@@ -136,5 +147,5 @@ class _SwitchBack(torch.autograd.Function):
             del dy_codes
         elif wants_bias:
             sums = dy.sum(0, dtype=torch.float32)
-        dweight = weight_gradient(dy, x, x_state) if wants_weight else None
+        dweight = weight_gradient([dy], x, x_state, weight.dtype) if wants_weight else None
         return dx, None, dweight, None, sums if wants_bias else None, None, None

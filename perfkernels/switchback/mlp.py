@@ -7,7 +7,13 @@ from torch import Tensor
 
 from perfkernels._runtime.autograd import first_order_only
 from perfkernels._runtime.backend import is_traced
-from perfkernels.activation.ops import check_approximate, gelu_backward_quantize, gelu_forward, gelu_quantize
+from perfkernels.activation.ops import (
+    check_approximate,
+    gelu_backward,
+    gelu_backward_quantize,
+    gelu_forward,
+    gelu_quantize,
+)
 from perfkernels.quantize.ops import quantize_rows
 from perfkernels.switchback.linear import (
     Layer,
@@ -50,14 +56,14 @@ class _Mlp(torch.autograd.Function):
         out, second_state = project(codes, state, second, dtype)
         weights = first.weight, first_state, second.weight, second_state
         ctx.save_for_backward(*kept, hidden, activation if keep_activation else None, *weights)
-        ctx.settings = approximate, x.dtype, first.vector_wise, second.vector_wise
+        ctx.settings = approximate, x.dtype, first.vector_wise, second.vector_wise, second.mem_efficient
         return out
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, x_state, hidden, activation, weight1, state1, weight2, state2 = ctx.saved_tensors
-        approximate, x_dtype, vector_wise1, vector_wise2 = ctx.settings
+        approximate, x_dtype, vector_wise1, vector_wise2, mem_efficient = ctx.settings
         wants = ctx.needs_input_grad
         eager = not is_traced(dy, hidden)
         if eager:
@@ -66,15 +72,20 @@ class _Mlp(torch.autograd.Function):
 
         if wants[9]:
             activation = gelu_forward(hidden, approximate) if activation is None else activation
-            dweight2 = weight_gradient(dy, activation, None)
+            dweight2 = weight_gradient([dy], activation, None, weight2.dtype)
         del activation
         codes, state, dbias2 = quantize_rows(dy, wants[11])
         dhidden = input_gradient(codes, state, weight2, state2, vector_wise2, dy.dtype)
         del codes
-        codes, state, dbias1, dhidden = gelu_backward_quantize(dhidden, hidden, approximate, eager)
-        del hidden
+        if mem_efficient:  # one more pass, so that the codes are made after `hidden` is freed
+            dhidden = gelu_backward(dhidden, hidden, approximate, eager)
+            del hidden
+            codes, state, dbias1 = quantize_rows(dhidden, True)
+        else:
+            codes, state, dbias1, dhidden = gelu_backward_quantize(dhidden, hidden, approximate, eager)
+            del hidden
         if wants[4]:
-            dweight1 = weight_gradient(dhidden, x, x_state)
+            dweight1 = weight_gradient([dhidden], x, x_state, weight1.dtype)
         del dhidden
         if wants[0]:
             dx = input_gradient(codes, state, weight1, state1, vector_wise1, x_dtype)

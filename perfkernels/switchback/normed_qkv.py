@@ -61,7 +61,5 @@ class _NormedQkv(torch.autograd.Function):
         del codes
         *gradients, normed = layer_norm_gradients(dnormed, x, stats, norm_weight, norm_bias, wants_weight)
         del dnormed
-        dweight = None
-        if wants_weight:
-            dweight = torch.cat([weight_gradient(part, normed, None) for part in (dq, dk, dv)])  # type: ignore[arg-type]
+        dweight = weight_gradient([dq, dk, dv], normed, None, weight.dtype) if wants_weight else None
         return *gradients, None, None, dweight, None, dbias if wants_bias else None, None, None

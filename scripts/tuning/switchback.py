@@ -15,7 +15,7 @@ _ROWS = 32768
 
 
 def searches() -> Iterator[Search]:
-    for depth, columns in ((1024, 4096), (4096, 1024), (2048, 8192), (4096, 16384)):
+    for depth, columns in ((1024, 4096), (4096, 1024), (2048, 8192), (4096, 16384), (5632, 1408)):
         yield Search(
             f"{depth} to {columns}",
             "perfkernels.switchback._configs.hopper_tile",
@@ -28,11 +28,8 @@ def searches() -> Iterator[Search]:
 def _tiles() -> Iterator[HopperTile]:
     # As many stages as fit in shared memory beside the buffers for the output.
     rings = [(2, 128, 4, 2), (2, 64, 8, 2), (3, 128, 3, 2), (3, 64, 7, 1)]
-    for (bands, depth, stages, buffers), registers, group in itertools.product(rings, (False, True), (8, 16)):
-        for head_start in range(0, min(stages // (bands - 1), 5), 128 // depth):
-            if group == 8 or head_start == 0:
-                for prefetch in (False, True):
-                    yield HopperTile(bands, 256, depth, stages, 128, buffers, group, registers, head_start, prefetch)
+    for (bands, depth, stages, buffers), group in itertools.product(rings, (4, 8, 16)):
+        yield HopperTile(bands, 256, depth, stages, 128, buffers, group)
 
 
 def _make_call(depth: int, columns: int, device: str) -> Callable[[], object]:

@@ -79,9 +79,10 @@ def check(module, x, *extra, call=None, autocast=None, dy=None, most=0.04):
     )
     rounding = 4 * torch.finfo(autocast or x.dtype).eps + 1e-5
     for actual, truth, emulation in zip(results, exact, emulated, strict=True):
-        # Two draws of the noise differ more in a gradient of few elements.
-        spread = 1.5 if actual.numel() >= DIM else 4
-        assert distance(actual, truth) < min(spread * distance(emulation, truth) + rounding, most + rounding)
+        noise = distance(emulation, truth)
+        # A gradient for each head is a few sums that nearly cancel, so its noise is larger and varies more.
+        bound = min(1.5 * noise, most) if actual.numel() >= DIM else max(4 * noise, most)
+        assert distance(actual, truth) < bound + rounding
     if x.dtype == torch.float32 and not autocast:
         assert distance(results[0], emulated[0]) < 1e-3
     return results
@@ -125,6 +126,7 @@ def test_an_overflow_reaches_the_loss_scaler(build, value):
 @pytest.mark.parametrize("options", [{"approximate": "none"}, {"mem_efficient": True}], ids=str)
 def test_forms_of_the_mlp(options):
     check(mlp(**options), randn(2, 7, DIM))
+    check(mlp(**options), randn(2, 7, DIM), autocast=torch.float16)
 
 
 @pytest.mark.parametrize(("mem_efficient", "row_bytes"), [(False, 4 * (DIM + 160)), (True, DIM + 4 + 4 * 80)])

@@ -17,7 +17,7 @@ def run_step(rows, inputs, outputs, **options):
 
 def usual_layers():
     run_step(1, 1024, 4096)
-    run_step(1, 256, 16384, vector_wise_quantization=True, mem_efficient=True)
+    run_step(1, 4096, 16384, vector_wise_quantization=True, mem_efficient=True)
 
 
 def many_lengths():
