@@ -6,8 +6,8 @@ query's output is then a mixture of those means, with shares `relu(q_i) · mass_
 Shares lie in [0, 1] and means in the range of the values, so both suit 16-bit tensor cores at any length.
 
 Inputs are (batch, tokens, HEADS, DIM) with unit stride along DIM, and their other strides in units of ALIGN
-elements. Outputs are dense but for their token stride. A program takes WIDTH channels, as heads padded to PAD,
-so that it reads whole cache lines; its matrices are block diagonal.
+elements. Outputs are dense but for their token stride. A program takes WIDTH channels, as heads padded to
+PAD, so that it reads whole cache lines; its matrices are block diagonal.
 """
 
 import triton
@@ -121,15 +121,41 @@ def state_partials(
     tl.store(vector, tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, mass, 0.0), 1), live)
 
 
+@triton.jit
+def _store_operands(operands_ptr, units_ptr, index, means, mass, DIM: tl.constexpr):
+    """Each 64 channels get 128 × 64 values in 16 bits, which multiply relu(q) along their rows.
+
+    64 rows give the numerators, and then 8 equal rows a head its denominator. Both come with a unit.
+    """
+    GROUP: tl.constexpr = 64 // DIM
+    dtype: tl.constexpr = operands_ptr.dtype.element_ty
+    mass_unit = tl.maximum(tl.max(mass), 1e-30) / _LIFT
+    rounded = (mass / mass_unit).to(dtype)
+    # From the rounded masses, so that an output is still a mixture of the means.
+    sums = means * rounded.to(tl.float32)
+    unit = tl.maximum(tl.max(tl.abs(sums)), 1e-30) / _LIFT
+    tl.store(units_ptr + 2 * index, unit * mass_unit)
+    tl.store(units_ptr + 2 * index + 1, mass_unit)
+    head = tl.arange(0, GROUP)[:, None, None]
+    place = operands_ptr + index // GROUP * (128 * 64) + head * DIM + tl.arange(0, DIM)[None, :, None]
+    own = index % GROUP
+    tl.store(
+        place + (own * DIM + tl.arange(0, DIM)[None, None, :]) * 64, tl.where(head == own, sums / unit, 0.0)
+    )
+    tl.store(
+        place + (64 + own * 8 + tl.arange(0, 8)[None, None, :]) * 64, tl.where(head == own, rounded, 0.0)
+    )
+
+
 @triton.jit(do_not_specialize=_SIZES)
 def add_partials(
-    partials_ptr, state_ptr, bounds_ptr, means_ptr, chunks: tl.int32,
+    partials_ptr, state_ptr, bounds_ptr, operands_ptr, units_ptr, chunks: tl.int32,
     HEADS: tl.constexpr, DIM: tl.constexpr, PAD: tl.constexpr, NORMALIZE: tl.constexpr,
     BLOCK_C: tl.constexpr, ROWS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One program adds ROWS rows of one head over the chunks, in a fixed order.
 
-    It can also write their largest magnitude, and a 16-bit copy as rows of 64 × 64 diagonal blocks.
+    It can also write their largest magnitude, and if it owns the whole head, `project_and_mix`'s operands.
     """
     BANDS: tl.constexpr = (DIM + ROWS - 1) // ROWS
     SIZE: tl.constexpr = (DIM + 1) * DIM
@@ -153,10 +179,8 @@ def add_partials(
     tl.store(state_ptr + index * SIZE + DIM * DIM + row, mass, row < DIM)
     if bounds_ptr is not None:
         tl.store(bounds_ptr + tl.program_id(0), tl.max(tl.abs(sums)))
-    if means_ptr is not None:
-        block = tl.arange(0, 64 // DIM)[:, None, None]
-        place = means_ptr + (index * DIM + row) * 64 + block * DIM + lane
-        tl.store(place, tl.where(block == index % (64 // DIM), sums, 0.0))
+    if operands_ptr is not None:
+        _store_operands(operands_ptr, units_ptr, index, sums, mass, DIM)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -252,7 +276,7 @@ def key_value_gradient(
     high, low, unit = _split(dmeans * _reciprocal(mass)[:, None], k_ptr.dtype.element_ty, PAD)
     unit = unit.broadcast_to(1, WIDTH // PAD, PAD).reshape(1, WIDTH)
     dmass *= _reciprocal(mass)
-    # dk depends on v − means. With the same rounded factor in both terms, their common part cancels.
+    # dk depends on v - means. With the same rounded factor in both terms, their common part cancels.
     offset = dmass[None, :] - tl.sum(means * (high.to(tl.float32) + low.to(tl.float32)), 1)[None, :] * unit
     for start in tl.range(0, count, BLOCK_T, num_stages=STAGES):
         inside = (token < count - start) & live

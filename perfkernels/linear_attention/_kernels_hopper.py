@@ -1,8 +1,8 @@
 """The input projections for Hopper, in Gluon, with the attention in their epilogues.
 
-One warp feeds a ring of stages in shared memory by TMA. A stage holds four bands of 64 rows and one tile of 128,
-all 64 deep. Each of two warpgroups multiplies two of the bands by the tile. They are tied only by the ring, so
-one can attend while the other keeps the tensor cores busy. `_kernels.py` describes the state.
+One warp feeds a ring of stages in shared memory by TMA. A stage holds four bands of 64 rows and one tile of
+128, all 64 deep. Each of two warpgroups multiplies two of the bands by the tile. They are tied only by the
+ring, so one can attend while the other keeps the tensor cores busy. `_kernels.py` describes the state.
 
 Every tensor is described as 3-D, so that TMA clips a tile at the end of its sequence or its projection.
 """
@@ -17,14 +17,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-from triton.language import PropagateNan
 
 _SIZES = ["units", "tokens", "chunks", "chunk_tokens", "pairs"]
 _SHARED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
 _WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 _SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _OPERAND = gl.constexpr(gl.DotOperandLayout(0, _SQUARE.value, 2))
-_KEEP_NAN = gl.constexpr(PropagateNan.ALL)
 _BAND_BYTES = gl.constexpr(64 * 64 * 2)
 _sync = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
 
@@ -104,9 +102,9 @@ def _multiply(
 
 
 @gluon.jit
-def _stage_out(buffer, values, PENDING: gl.constexpr):
-    """Puts values where TMA and wgmma can read them, once all but PENDING stores have left."""
-    tma.store_wait(PENDING)
+def _stage_out(buffer, values):
+    """Puts values where TMA and wgmma can read them, once the last store has left."""
+    tma.store_wait(0)
     _sync()
     buffer.store(values)
     fence_async_shared()
@@ -176,12 +174,12 @@ def _reduce(shared, GROUP: gl.constexpr, SETTINGS: gl.constexpr):
                 v += v_bias[:, None]
             keys = _rectified(k, dtype)
             if SAVES:
-                _stage_out(buffer.permute((1, 0)), keys, 0)
+                _stage_out(buffer.permute((1, 0)), keys)
                 tma.async_copy_shared_to_global(
                     kv_desc, [batch, top, gl.where(left < WIDTH, left, 2 * WIDTH)], block
                 )
             mass += gl.sum(keys.to(gl.float32), 1)
-            _stage_out(buffer.permute((1, 0)), v.to(dtype), 0)
+            _stage_out(buffer.permute((1, 0)), v.to(dtype))
             if SAVES:
                 tma.async_copy_shared_to_global(kv_desc, [batch, top, WIDTH + left], block)
             product = warpgroup_mma(
@@ -213,7 +211,7 @@ def project_and_reduce(
     units: gl.int32, tokens: gl.int32, chunks: gl.int32, chunk_tokens: gl.int32,
     HEADS: gl.constexpr, DIM: gl.constexpr, STAGES: gl.constexpr, HEAD_START: gl.constexpr,
 ):  # fmt: skip
-    """One program stays on its SM and owns every n-th unit: 128 channels of k and of v, for a chunk of tokens.
+    """One program stays on its SM and owns every n-th unit: 128 channels of k and v, for a chunk of tokens.
 
     It reads that chunk of x, and writes the unit's partial sums. Only training writes relu(k) and v.
     """
@@ -250,7 +248,7 @@ def _tile_of(unit, pairs, WIDTH: gl.constexpr):
 
 
 @gluon.jit
-def _load_queries(x_desc, weight_desc, means_desc, ring, units, pairs, WIDTH: gl.constexpr):
+def _load_queries(x_desc, weight_desc, operands_desc, ring, units, pairs, WIDTH: gl.constexpr):
     bands, tiles = ring[:2]
     turn = 0
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
@@ -262,11 +260,11 @@ def _load_queries(x_desc, weight_desc, means_desc, ring, units, pairs, WIDTH: gl
                 origin = [batch, top + band * 64, depth]
                 tma.async_copy_global_to_shared(x_desc, origin, arrived, bands.index(stage * 4 + band))
             turn += 1
-        # The means take a turn of their own in the ring.
-        stage, arrived = _claim(ring, turn, 2)
-        for half in gl.static_range(2):
-            origin = [batch, left + half * 64, 0]
-            tma.async_copy_global_to_shared(means_desc, origin, arrived, bands.index(stage * 4 + half))
+        # The state takes a turn of its own in the ring: for each half, numerators and then denominators.
+        stage, arrived = _claim(ring, turn, 4)
+        for band in gl.static_range(4):
+            origin = [batch, 2 * left + band * 64, 0]
+            tma.async_copy_global_to_shared(operands_desc, origin, arrived, bands.index(stage * 4 + band))
         turn += 1
 
 
@@ -280,11 +278,51 @@ def _halves(tile):
 
 
 @gluon.jit
-def _shares(q, mass, eps, DIM: gl.constexpr):
-    weights = (gl.maximum(q, 0.0, _KEEP_NAN) * mass[None, :]).reshape([64, 64 // DIM, DIM])
-    total = gl.sum(weights, 2) + eps
-    shares = weights * gl.where(total == 0, 0.0, 1 / total)[:, :, None]
-    return gl.convert_layout(shares.reshape([64, 64]), _SQUARE, assert_trivial=True)
+def _begin_mixing(queries, bands, first, DIM: gl.constexpr):
+    """Starts the products that give the numerators, and eight columns of each head's denominator."""
+    COLUMNS: gl.constexpr = 64 // DIM * 8
+    NARROW: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16])
+    numerators = warpgroup_mma(
+        gl.convert_layout(queries, _OPERAND, assert_trivial=True),
+        _matrix(bands.index(first)).permute((1, 0)),
+        gl.zeros([64, 64], gl.float32, _SQUARE),
+        use_acc=False,
+        is_async=True,
+    )
+    denominators = warpgroup_mma(
+        gl.convert_layout(queries, gl.DotOperandLayout(0, NARROW, 2), assert_trivial=True),
+        _matrix(bands.index(first + 1)).slice(0, COLUMNS).permute((1, 0)),
+        gl.zeros([64, COLUMNS], gl.float32, NARROW),
+        use_acc=False,
+        is_async=True,
+    )
+    return numerators, denominators
+
+
+@gluon.jit
+def _quotients(numerators, denominators, units, eps, DIM: gl.constexpr):
+    """Every thread holds the denominators of its own numerators, so nothing is shuffled."""
+    total = denominators * units[1][None, :] + eps
+    reciprocal = gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [total], gl.float32, True, 1)
+    scale = (
+        gl.where(total < 1e-37, 0.0, reciprocal * units[0][None, :]).reshape([64, 64 // DIM, 4, 2]).split()[0]
+    )
+    grouped = numerators.reshape([64, 64 // DIM, DIM // 8, 4, 2])
+    ACROSS: gl.constexpr = gl.SliceLayout(2, gl.SliceLayout(4, grouped.type.layout))
+    scale = gl.expand_dims(gl.expand_dims(gl.convert_layout(scale, ACROSS, assert_trivial=True), 2), 4)
+    return gl.convert_layout((grouped * scale).reshape([64, 64]), _SQUARE, assert_trivial=True)
+
+
+@gluon.jit
+def _store_halves(desc, staging, halves, batch, top, left, GROUP: gl.constexpr):
+    tma.store_wait(0)
+    _sync()
+    for half in gl.static_range(2):
+        _matrix(staging.index(GROUP * 2 + half)).store(halves[half])
+    fence_async_shared()
+    _sync()
+    for half in gl.static_range(2):
+        tma.async_copy_shared_to_global(desc, [batch, top, left + half * 64], staging.index(GROUP * 2 + half))
 
 
 @gluon.jit
@@ -295,8 +333,10 @@ def _mix(shared, GROUP: gl.constexpr, SETTINGS: gl.constexpr):
     HAS_BIAS: gl.constexpr = SETTINGS[3]
     SAVES: gl.constexpr = SETTINGS[4]
     WIDTH: gl.constexpr = HEADS * DIM
-    ring, staging, units, pairs, eps, out_desc, q_desc, bias_ptr, state_ptr = shared
+    ring, staging, units, pairs, eps, outputs, bias_ptr, units_ptr = shared
+    out_desc, q_desc = outputs
     dtype: gl.constexpr = staging.dtype
+    NARROW: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64 // DIM * 8, 16])
     if LEAD > 0 and GROUP == 1:
         mbarrier.wait(ring[4], 0)
     turn = 0
@@ -307,49 +347,41 @@ def _mix(shared, GROUP: gl.constexpr, SETTINGS: gl.constexpr):
             column = left + gl.arange(0, 128, gl.SliceLayout(0, _WIDE))
             start += gl.load(bias_ptr + column, column < WIDTH, 0.0).to(gl.float32)[None, :]
         # Loaded now, so that they have arrived by the end of the product.
-        masses = ()
+        scales = ()
         for half in gl.static_range(2):
-            channel = left + half * 64 + gl.arange(0, 64, gl.SliceLayout(0, _SQUARE))
-            place = batch.to(gl.int64) * (WIDTH * (DIM + 1)) + (channel // DIM + 1) * DIM * DIM + channel
-            masses += (gl.load(state_ptr + place, channel < WIDTH, 0.0),)
+            head = (left + half * 64) // DIM + gl.arange(0, 64 // DIM * 8, gl.SliceLayout(0, NARROW)) // 8
+            place = units_ptr + (batch.to(gl.int64) * HEADS + head) * 2
+            scales += ((gl.load(place, head < HEADS, 0.0), gl.load(place + 1, head < HEADS, 0.0)),)
         upper, lower = _multiply(ring, turn, start, start, GROUP, WIDTH // 64, HAS_BIAS, LEAD)
         turn += WIDTH // 64
 
-        queries = _halves(upper) + _halves(lower)
+        queries = _halves(_rectified(upper, dtype)), _halves(_rectified(lower, dtype))
         stage = _await(ring, turn)
-        for part in gl.static_range(4):
-            origin = [batch, top + (part // 2 * 2 + GROUP) * 64, left + part % 2 * 64]
-            shares = _shares(queries[part], masses[part % 2], eps, DIM).to(dtype)
-            product = warpgroup_mma(
-                gl.convert_layout(shares, _OPERAND, assert_trivial=True),
-                _matrix(ring[0].index(stage * 4 + part % 2)),
-                gl.zeros([64, 64], gl.float32, _SQUARE),
-                use_acc=False,
-                is_async=True,
-            )
+        for band in gl.static_range(2):
+            row = top + (band * 2 + GROUP) * 64
+            products = _begin_mixing(queries[band][0], ring[0], stage * 4, DIM)
+            products += _begin_mixing(queries[band][1], ring[0], stage * 4 + 2, DIM)
             if SAVES:
-                block = staging.index(GROUP * 2 + 1)
-                _stage_out(_matrix(block), queries[part].to(dtype), 1)
-                tma.async_copy_shared_to_global(q_desc, origin, block)
-            out = warpgroup_mma_wait(0, (product,))
-            if part == 3:
+                _store_halves(q_desc, staging, queries[band], batch, row, left, GROUP)
+            done = warpgroup_mma_wait(0, products)
+            if band == 1:
                 _release(ring, turn, True)
-            block = staging.index(GROUP * 2 + (0 if SAVES else part % 2))
-            _stage_out(_matrix(block), out.to(dtype), 1)
-            tma.async_copy_shared_to_global(out_desc, origin, block)
+            one = _quotients(done[0], done[1], scales[0], eps, DIM).to(dtype)
+            other = _quotients(done[2], done[3], scales[1], eps, DIM).to(dtype)
+            _store_halves(out_desc, staging, (one, other), batch, row, left, GROUP)
         turn += 1
     tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=_SIZES)
 def project_and_mix(
-    x_desc, weight_desc, means_desc, out_desc, q_desc, bias_ptr, state_ptr,
+    x_desc, weight_desc, operands_desc, out_desc, q_desc, bias_ptr, units_ptr,
     units: gl.int32, pairs: gl.int32, eps: gl.float32,
     HEADS: gl.constexpr, DIM: gl.constexpr, STAGES: gl.constexpr, HEAD_START: gl.constexpr,
 ):  # fmt: skip
     """One program stays on its SM and owns every n-th unit: 128 channels of q, for 256 tokens.
 
-    It reads those tokens of x, and writes the unit's mixtures. Only training writes q.
+    It reads those tokens of x, and writes the unit's mixtures. Only training writes relu(q).
     """
     ring = _make_ring(x_desc, STAGES)
     staging = gl.allocate_shared_memory(x_desc.dtype, [4, 1, 64, 64], x_desc.layout)
@@ -357,12 +389,12 @@ def project_and_mix(
     SAVES: gl.constexpr = q_desc is not None
     SETTINGS: gl.constexpr = (HEADS, DIM, HEAD_START, HAS_BIAS, SAVES)
     outputs = (out_desc, q_desc if SAVES else out_desc)
-    shared = (ring, staging, units, pairs, eps) + outputs + (bias_ptr if HAS_BIAS else state_ptr, state_ptr)
+    shared = (ring, staging, units, pairs, eps, outputs, bias_ptr if HAS_BIAS else units_ptr, units_ptr)
     gl.warp_specialize(
         [
             (_mix, (shared, 0, SETTINGS)),
             (_mix, (shared, 1, SETTINGS)),
-            (_load_queries, (x_desc, weight_desc, means_desc, ring, units, pairs, HEADS * DIM)),
+            (_load_queries, (x_desc, weight_desc, operands_desc, ring, units, pairs, HEADS * DIM)),
         ],
         [4, 1],
         [232, 40],

@@ -1,4 +1,4 @@
-"""Allocates results and launches the attention. Tensors are (batch, tokens, heads, head_dim), and not empty."""
+"""Allocates results and launches the attention. Tensors are (batch, tokens, heads, head_dim), not empty."""
 
 from typing import Any
 
@@ -15,7 +15,6 @@ Sizes = tuple[int, ...]
 _FEWEST_CHUNK_TOKENS = 128
 # Token counts within a chunk are 32-bit, and tensor cores truncate as they add, which long sums would show.
 _MOST_CHUNK_TOKENS = 8192
-_ROWS_ADDED = 8
 
 
 def empty_state(like: Tensor, batch: int, heads: int, dim: int) -> Tensor:
@@ -31,18 +30,16 @@ def state_partials(k: Tensor, v: Tensor) -> Tensor:
     return partials
 
 
-def empty_bounds(like: Tensor, batch: int, heads: int, dim: int) -> Tensor:
-    """No output of the attention is larger than the largest of these."""
-    return like.new_empty(batch * heads * ceil_div(dim, _ROWS_ADDED), dtype=torch.float32)
-
-
 def add_partials(
-    partials: Tensor, normalize: bool, bounds: Tensor | None = None, means: Tensor | None = None
-) -> Tensor:
+    partials: Tensor, normalize: bool, bounded: bool = False, operands: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The state, and if asked for, values of which the largest bounds every output of the attention."""
     batch, _, heads, _, dim = partials.shape
+    launch = _plan_addition(partials.device, partials.shape, normalize, operands is not None)
     state = empty_state(partials, batch, heads, dim)
-    _plan_addition(partials.device, partials.shape, normalize)(partials, state, bounds, means)
-    return state
+    bounds = partials.new_empty(launch.programs) if bounded else None
+    launch(partials, state, bounds, *(operands or (None, None)))
+    return state, bounds
 
 
 def mix(q: Tensor, state: Tensor, out: Tensor, eps: float) -> None:
@@ -57,7 +54,7 @@ def query_gradient(q: Tensor, dout: Tensor, state: Tensor, dq: Tensor, eps: floa
     launch, shape = _plan("query_gradient", q.device, q.dtype, q.shape, strides, _token_stride(dq), eps)
     partials = q.new_empty(shape, dtype=torch.float32)
     launch(q, dout, state, dq, partials)
-    return add_partials(partials, normalize=False)
+    return add_partials(partials, normalize=False)[0]
 
 
 def key_value_gradient(k: Tensor, v: Tensor, state: Tensor, dstate: Tensor, dk: Tensor, dv: Tensor) -> None:
@@ -73,7 +70,7 @@ def key_value_gradient(k: Tensor, v: Tensor, state: Tensor, dstate: Tensor, dk: 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The output and the state."""
-    state, out = add_partials(state_partials(k, v), normalize=True), q.new_empty(q.shape)
+    state, out = add_partials(state_partials(k, v), normalize=True)[0], q.new_empty(q.shape)
     mix(q, state, out, eps)
     return out, state
 
@@ -148,18 +145,19 @@ def _plan(
 
 
 @plan_cache
-def _plan_addition(device: torch.device, shape: Sizes, normalize: bool) -> Launch:
+def _plan_addition(device: torch.device, shape: Sizes, normalize: bool, whole_heads: bool) -> Launch:
     batch, chunks, heads, _, dim = shape
+    rows = dim if whole_heads else 8
     return Launch(
         kernels().add_partials,
-        batch * heads * ceil_div(dim, _ROWS_ADDED),
+        batch * heads * ceil_div(dim, rows),
         (chunks,),
-        2,
+        rows // 4,
         HEADS=heads,
         DIM=dim,
         PAD=next_power_of_2(dim),
         NORMALIZE=normalize,
-        BLOCK_C=8,
-        ROWS=_ROWS_ADDED,
+        BLOCK_C=8 if dim <= 32 else 4,
+        ROWS=rows,
         EARLY=target_of(device).has_hopper_features,
     )

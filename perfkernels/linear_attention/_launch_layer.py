@@ -1,6 +1,6 @@
 """Launches the attention together with its projections. `x` is (batch, tokens, width), and not empty."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,13 @@ _COLUMN_BLOCK = 64
 _TILE = 128
 
 
+class _Attended(NamedTuple):
+    mixed: Tensor
+    bounds: Tensor | None
+    saved: list[Tensor]
+    """In training: q, kv and the state."""
+
+
 def forward(
     x: Tensor,
     qkv_weight: Tensor,
@@ -24,14 +31,13 @@ def forward(
     eps: float,
     training: bool,
 ) -> list[Tensor]:
-    """The output, and in training what the backward needs: q, kv, the state, the mixtures and fp16's marks."""
+    """The output, and in training, for the backward: q, kv, the state, the mixtures and fp16's marks."""
     batch, tokens, width = x.shape
     clips = x.dtype == torch.float16
-    bounds = _launch.empty_bounds(x, batch, heads, width // heads) if clips else None
-    attend = _attend_in_epilogues if _suits_epilogues(x, heads) else _attend_between_matmuls
-    *saved, mixed = attend(x.contiguous(), qkv_weight, qkv_bias, heads, eps, bounds, training)
-    y = linear(mixed, proj_weight, proj_bias)
-    marks = _empty_marks(x) if clips and training else None
+    attend = attend_in_epilogues if _suits_epilogues(x, heads) else attend_between_matmuls
+    mixed, bounds, saved = attend(x.contiguous(), qkv_weight, qkv_bias, heads, eps, clips, training)
+    y = _project(mixed, proj_weight, proj_bias)
+    marks = empty_marks(x) if clips and training else None
     if bounds is not None:
         clip = _plan_clip(x.device, batch * tokens, width, len(bounds))
         clip(
@@ -40,13 +46,23 @@ def forward(
     return [y, *saved, mixed, *([] if marks is None else [marks])] if training else [y]
 
 
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` returns a view, which autograd would not let the caller change in place."""
+    y = torch.empty_like(x)
+    if bias is None:
+        torch.mm(x.flatten(0, 1), weight.t(), out=y.flatten(0, 1))
+    else:
+        torch.addmm(bias, x.flatten(0, 1), weight.t(), out=y.flatten(0, 1))
+    return y
+
+
 def empty_results(x: Tensor, heads: int, training: bool) -> list[Tensor]:
     batch, tokens, width = x.shape
     if not training:
         return [x.new_empty(x.shape)]
     y, q, mixed = (x.new_empty(x.shape) for _ in range(3))
     kv, state = x.new_empty(batch, tokens, 2 * width), _launch.empty_state(x, batch, heads, width // heads)
-    return [y, q, kv, state, mixed, *([_empty_marks(x)] if x.dtype == torch.float16 else [])]
+    return [y, q, kv, state, mixed, *([empty_marks(x)] if x.dtype == torch.float16 else [])]
 
 
 def unclip(dy: Tensor, marks: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,31 +96,31 @@ def _halves(kv: Tensor, heads: int) -> tuple[Tensor, ...]:
     return kv.unflatten(2, (2, heads, -1)).unbind(2)
 
 
-def _empty_marks(x: Tensor) -> Tensor:
+def empty_marks(x: Tensor) -> Tensor:
     batch, tokens, width = x.shape
     return x.new_empty((ceil_div(width, _COLUMN_BLOCK), batch * tokens + 1), dtype=torch.int64)
 
 
-def _attend_between_matmuls(
+def attend_between_matmuls(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     heads: int,
     eps: float,
-    bounds: Tensor | None,
+    bounded: bool,
     training: bool,
-) -> list[Tensor]:
+) -> _Attended:
     width = x.shape[2]
     kv = linear(x, weight[width:], None if bias is None else bias[width:])
     partials = _launch.state_partials(*_halves(kv, heads))
     kept = [kv] if training else []
     del kv
-    state = _launch.add_partials(partials, True, bounds)
+    state, bounds = _launch.add_partials(partials, True, bounded)
     del partials
     q = linear(x, weight[:width], None if bias is None else bias[:width])
     mixed = torch.empty_like(q) if training else q
     _launch.mix(q.unflatten(2, (heads, -1)), state, mixed.unflatten(2, (heads, -1)), eps)
-    return [q, *kept, state, mixed]
+    return _Attended(mixed, bounds, [q, *kept, state])
 
 
 def _suits_epilogues(x: Tensor, heads: int) -> bool:
@@ -120,15 +136,15 @@ def _has_epilogues(device: torch.device) -> bool:
     return target_of(device).has_hopper_features
 
 
-def _attend_in_epilogues(
+def attend_in_epilogues(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     heads: int,
     eps: float,
-    bounds: Tensor | None,
+    bounded: bool,
     training: bool,
-) -> list[Tensor]:
+) -> _Attended:
     batch, tokens, width = x.shape
     x, weight = _for_tma(x), _for_tma(weight).view(3, width, width)
     bias = None if bias is None else bias.contiguous()
@@ -136,12 +152,12 @@ def _attend_in_epilogues(
     partials = x.new_empty(partials_shape, dtype=torch.float32)
     kv = x.new_empty(batch, tokens, 2 * width) if training else None
     reduce(x, weight, kv, bias, partials)
-    means = x.new_empty(batch, width, 64)
-    state = _launch.add_partials(partials, True, bounds, means)
+    operands = x.new_empty(batch, 2 * width, 64), partials.new_empty(batch, heads, 2)
+    state, bounds = _launch.add_partials(partials, True, bounded, operands)
     del partials
     mixed, q = torch.empty_like(x), torch.empty_like(x) if training else None
-    mix(x, weight, means, mixed, q, bias, state)
-    return [mixed] if q is None or kv is None else [q, kv, state, mixed]
+    mix(x, weight, operands[0], mixed, q, bias, operands[1])
+    return _Attended(mixed, bounds, [] if q is None or kv is None else [q, kv, state])
 
 
 def _for_tma(tensor: Tensor) -> Tensor:

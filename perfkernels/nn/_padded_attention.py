@@ -40,7 +40,7 @@ def padded_attention(
 
 
 class _Grid:
-    """Where a batch's rows lie in (sequences, length). Indices are clamped, since offsets may be unchecked."""
+    """Where a batch's rows lie in (sequences, length). Indices are clamped: offsets may be unchecked."""
 
     def __init__(self, batch: Batch) -> None:
         self.sequences, self.length, self.tokens = batch.sequences, batch.longest(), batch.rows.shape[0]

@@ -115,7 +115,8 @@ class CompositeMHA(nn.MultiheadAttention):
             y = attend_packed(packed, self.num_heads, queries.offsets, key_mask, queries.max_len, causal)
         else:
             bounds = queries.offsets, keys.offsets, key_mask, queries.max_len, keys.max_len
-            y = attend(*self._project(queries, keys, values), *bounds, causal, self.head_dim**-0.5).flatten(1)
+            q, k, v = self._project(queries, keys, values)
+            y = attend(q, k, v, *bounds, causal, self.head_dim**-0.5).flatten(1)
         out_proj = self.out_proj
         return queries.project(y, out_proj.weight, out_proj.bias)
 

@@ -84,6 +84,8 @@ class LiteMLA(nn.Module):
 class _RMSNorm(nn.RMSNorm):
     """Keeps its input's dtype under autocast, and exports to ONNX opsets that have no such operator."""
 
+    eps: float
+
     def forward(self, x: Tensor) -> Tensor:
         if torch.onnx.is_in_onnx_export():
             wide = x.float()

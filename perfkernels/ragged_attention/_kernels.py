@@ -2,7 +2,7 @@
 
 Inputs are (tokens, HEADS, DIM) with unit stride along DIM, and their other strides in units of ALIGN
 elements. Outputs are contiguous. With PACKED, q, k and v are the thirds of the rows of one matrix, and so are
-their gradients. `lse` holds the base-2 logarithm of each softmax's sum, and is (HEADS, tokens), as `delta` is.
+their gradients. `lse` holds the base-2 logarithm of each softmax's sum, and is (HEADS, tokens), like `delta`.
 
 A "span" is some rows of one head: a pointer to the first, their stride, and how many there are. A head wider
 than BLOCK_D is multiplied in pieces, and one wider than BLOCK_C has its results split over programs.

@@ -49,9 +49,8 @@ def ragged_attention(
     if key_offsets is not None:
         check_form(KEY_NAMES, key_offsets, max_key_len, k)
         if key_offsets.shape != offsets.shape:
-            raise ValueError(
-                f"key_offsets has {key_offsets.shape[0] - 1} sequences, but offsets has {offsets.shape[0] - 1}"
-            )
+            counts = key_offsets.shape[0] - 1, offsets.shape[0] - 1
+            raise ValueError(f"key_offsets has {counts[0]} sequences, but offsets has {counts[1]}")
     if scale is None:
         scale = max(q.shape[2], 1) ** -0.5
     elif not isinstance(scale, (int, float)):

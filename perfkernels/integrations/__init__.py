@@ -1,0 +1,1 @@
+"""Adapters for other libraries. Each is imported by its own name, and its library is optional."""

@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+import perfkernels
+from tests.kernels.offline import SHARED_BYTES, binaries_of
+
+
+def leaves(*shape, dtype=torch.float16):
+    return [torch.empty(shape, dtype=dtype, requires_grad=True) for _ in range(3)]
+
+
+def run_both_ways(function, *inputs):
+    with torch.no_grad():
+        function(*inputs)
+    y = function(*inputs)
+    y.backward(torch.empty_like(y))
+
+
+def linear(batch=1, tokens=256):
+    layer = perfkernels.nn.LiteMLA(192, 6, dtype=torch.float16)
+    run_both_ways(layer, leaves(batch, tokens, 192)[0])
+    run_both_ways(perfkernels.relu_linear_attention, *leaves(batch, tokens, 6, 32))
+
+
+def wide_linear():
+    linear()
+    run_both_ways(perfkernels.relu_linear_attention, *leaves(1, 8, 2, 128))
+
+
+def ragged(lengths=(3,), dim=64):
+    offsets = torch.tensor([0, *lengths]).cumsum(0)
+    run_both_ways(perfkernels.ragged_attention, *leaves(sum(lengths), 2, dim), offsets)
+
+
+def wide_ragged():
+    for dim in (64, 128, 512):
+        ragged(dim=dim)
+
+
+def one_length():
+    linear()
+    linear(tokens=5)  # short sequences have kernels of their own
+    ragged()
+
+
+def many_lengths():
+    for batch, tokens in ((1, 256), (2, 500), (16, 33), (3, 1)):
+        linear(batch, tokens)
+        ragged([tokens] * batch)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("calls", [wide_linear, wide_ragged])
+def test_attention_fits_and_uses_the_cards_tensor_cores(calls, capability):
+    binaries = binaries_of(calls, capability)
+    assert max(binary["stack_bytes"] for binary in binaries) <= 256
+    assert max(binary["shared_bytes"] for binary in binaries) <= SHARED_BYTES[capability]
+    assert any(binary["wgmma"] for binary in binaries) == (capability == 90)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_a_new_batch_size_or_length_compiles_nothing(capability):
+    assert len(binaries_of(many_lengths, capability)) == len(binaries_of(one_length, capability))
