@@ -37,7 +37,7 @@ def draw_lengths(batch: int, longest: int, lengths: str) -> list[int]:
 
 def _softmax_attention(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal: bool = False) -> Tensor:
     sequences = zip(*(t.transpose(0, 1)[None].split(lengths, 2) for t in (q, k, v)), strict=True)
-    outputs = [scaled_dot_product_attention(*sequence, is_causal=causal) for sequence in sequences]
+    outputs = [scaled_dot_product_attention(q, k, v, is_causal=causal) for q, k, v in sequences]
     return torch.cat(outputs, 2)[0].transpose(0, 1)
 
 
@@ -155,8 +155,10 @@ class CompositeMHA(_Ragged):
 
         def sdpa(x: Tensor) -> Tensor:
             by_head = len(self.lengths), -1, mha.num_heads, mha.head_dim
-            qkv = (part.view(by_head).transpose(1, 2) for part in linear(nested, *weights[:2]).chunk(3, -1))
-            y = scaled_dot_product_attention(*qkv).transpose(1, 2).reshape(*by_head[:2], mha.embed_dim)
+            q, k, v = (p.view(by_head).transpose(1, 2) for p in linear(nested, *weights[:2]).chunk(3, -1))
+            if not (x.is_cuda and "flash" in self.backends and mha.head_dim <= 256):
+                q, k, v = q.contiguous(), k.contiguous(), v.contiguous()  # the math backend insists
+            y = scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(*by_head[:2], mha.embed_dim)
             return linear(y.contiguous(), *weights[2:]).values().view_as(x)
 
         return {

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from perftrack.errors import ToleranceError
+from perftrack.errors import PerftrackError, ToleranceError
 from perftrack.measure.device import current_device, exclusive, on_gpu
 from perftrack.measure.state import seed
-from perftrack.measure.timers import Call, alternate, make_timer
+from perftrack.measure.timers import WAITS_FOR_DEVICE, Call, alternate, make_timer
 from perftrack.workload import Mode, Workload
 
 if TYPE_CHECKING:
@@ -111,6 +111,8 @@ class KernelBenchmark(DeviceBenchmark, abc.ABC):
     full_grid: ClassVar[Sequence[Shape]] = ()
     """What `perftrack bench` sweeps; the tracked set if empty."""
     modes: ClassVar[Sequence[Mode]] = ("forward", "step")
+    waiting_peers: ClassVar[Sequence[str]] = ()
+    """Peers that wait for the device, and so have a wall time alone. Finding that out takes seconds."""
     dtype = torch.float16
     tolerance = 0.005
     """The most relative RMS error that an output or a gradient may have."""
@@ -187,6 +189,10 @@ class KernelBenchmark(DeviceBenchmark, abc.ABC):
                     f"over the tolerance of {self.tolerance:g}"
                 )
         return errors
+
+    def check_timeable(self, peer: str, wall: bool) -> None:
+        if peer in self.waiting_peers and on_gpu() and not wall:
+            raise PerftrackError(WAITS_FOR_DEVICE)
 
     def distance_from_exact(self, workload: Workload) -> float:
         with exclusive():

@@ -35,6 +35,8 @@ def _measure_all(
         values = {}
         for name, workload in rivals.items():
             try:
+                if request.method == f"time_{request.mode}":
+                    benchmark.check_timeable(name, wall=False)
                 values[name] = _measure(benchmark, workload, request)
             except Exception as error:  # one that refuses a shape is recorded with its reason
                 unsupported[name] = summarize(error)

@@ -29,6 +29,7 @@ class OnDevice:
     func: Any
     _attr_sources: list[Any]
     _build_params: Any
+    _known_right = False
 
     def __new__(cls, name: str, func: Any, attr_sources: list[Any]) -> Any:
         if isinstance(getattr(func, "__self__", None), DeviceBenchmark):
@@ -55,13 +56,17 @@ class OnDevice:
     def attribute(self, name: str, default: Any = None) -> Any:
         return _get_first_attr(self._attr_sources, name, default)
 
+    def skip_check(self) -> None:
+        """For a series whose result another process has checked."""
+        self._known_right = True
+
     def checked_call(self) -> Call:
         """The call to measure, once its result is known to be right."""
         instance, mode = self.kernel_benchmark, getattr(self.func, "mode", None)
         if instance is not None:
             for checked_mode in [mode] if mode else instance.modes:
                 key = (type(instance), repr(instance.shape), checked_mode)
-                if key not in _checked:
+                if not (self._known_right or key in _checked):
                     instance.checked_errors([checked_mode])
                     _checked.add(key)
             if mode:

@@ -16,7 +16,7 @@ from asv_runner.discovery import get_benchmark_from_name, list_benchmarks
 from asv_runner.run import _run
 
 from perftrack.asv_plugin import benchmark_types
-from perftrack.asv_plugin.benchmark_types import DeviceTime
+from perftrack.asv_plugin.benchmark_types import DeviceTime, OnDevice
 from perftrack.benchmark import KernelBenchmark, require
 from perftrack.measure.device import current_device, gpu_uuid
 from perftrack.measure.state import clean_slate
@@ -109,11 +109,13 @@ class _OpenSeries:
 _open: _OpenSeries | None = None
 
 
-def open_series(benchmark_dir: str, benchmark_id: str) -> bool:
+def open_series(benchmark_dir: str, benchmark_id: str, checked: bool = False) -> bool:
     """Set a series up in place of the last one. False if it is skipped."""
     global _open
     close_series()
     _open = _OpenSeries(benchmark_dir, benchmark_id)
+    if checked and isinstance(_open.benchmark, OnDevice):
+        _open.benchmark.skip_check()
     return _open.set_up()
 
 

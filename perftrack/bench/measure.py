@@ -59,6 +59,7 @@ def _measure_mode(
         try:
             call = workload.call(mode, sweep.wall)
             row.peak_bytes[name] = peak_bytes(call)
+            benchmark.check_timeable(name, sweep.wall and not sweep.graph)
             timers[name] = make_timer(as_cuda_graph(call) if sweep.graph else call, wall)
         except Exception as error:
             if name == OURS:

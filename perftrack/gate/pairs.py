@@ -38,7 +38,7 @@ class PairRunner:
             for position, (turn, pair, (series, comparison)) in enumerate(
                 with_progress(work, description), 1
             ):
-                if comparison.comparable:
+                if comparison.comparable and not comparison.identical:
                     # Which side allocates first, and is sampled first, changes from pair to pair.
                     self._compare(pair, series, comparison, confirming, order=(1, 0) if turn % 2 else (0, 1))
                 if position % len(items) == 0:
@@ -53,7 +53,7 @@ class PairRunner:
                 with contextlib.suppress(WorkerError):  # the verdict stands without a cause
                     traces = []
                     for worker in pair:
-                        self._submit_open(worker, series)
+                        self._submit_open(worker, series, checked=True)
                         worker.result(self._timeout(series))
                         traces.append(worker.call(f"{_SERIES}:trace", self._timeout(series)))
                     comparison.causes = kernel_changes(*traces)
@@ -100,7 +100,7 @@ class PairRunner:
         for side in order:
             if not series.on_device:
                 pair[side].close()  # a plain benchmark expects a process of its own
-            self._submit_open(pair[side], series)
+            self._submit_open(pair[side], series, checked=bool(comparison.screening))
         for side in order:
             if attempt(side) is False:
                 absent(side, "skipped")
@@ -120,10 +120,9 @@ class PairRunner:
             base, head = map(midmean, samples)
             (comparison.confirming if confirming else comparison.screening).append((base, head))
 
-    def _submit_open(self, worker: Worker, series: SeriesId) -> None:
-        worker.submit(
-            f"{_SERIES}:open_series", benchmark_dir=self.benchmark_dir, benchmark_id=series.runner_id
-        )
+    def _submit_open(self, worker: Worker, series: SeriesId, checked: bool) -> None:
+        place = {"benchmark_dir": self.benchmark_dir, "benchmark_id": series.runner_id}
+        worker.submit(f"{_SERIES}:open_series", **place, checked=checked)
 
     def _timeout(self, series: SeriesId) -> float:
         return float(series.benchmark.get("timeout") or self.default_timeout)

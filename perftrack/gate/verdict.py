@@ -55,12 +55,20 @@ class Comparison:
         return self.confirming or self.screening
 
     @property
+    def identical(self) -> bool:
+        """A peak or an error that the first pair found equal to the last bit, which needs no second pair."""
+        once = self.kind in ("memory", "error") and len(self.screening) == 1
+        return once and self.screening[0][0] == self.screening[0][1]
+
+    @property
     def log_ratios(self) -> list[float]:
         return [_log_ratio(base, head) for base, head in self.pairs]
 
     @property
     def ratio(self) -> Ratio | None:
-        return estimate(self.log_ratios) if self.comparable and self.pairs else None
+        if not (self.comparable and self.pairs):
+            return None
+        return Ratio(1.0, 1.0, 1.0) if self.identical else estimate(self.log_ratios)
 
     @property
     def values(self) -> tuple[float | None, float | None]:

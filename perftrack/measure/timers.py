@@ -22,6 +22,8 @@ _LONGEST_HOLD = 1.0
 _REST_FACTOR = 2.0
 _WALL_SAMPLE_SECONDS = 1e-3
 
+WAITS_FOR_DEVICE = "the call waits for the device, so it has no device time of its own; track its wall time"
+
 
 @dataclass(frozen=True)
 class Call:
@@ -79,9 +81,7 @@ class DeviceTimer:
             if held:
                 return self._start.elapsed_time(self._end) * 1e-3
             if hold > _LONGEST_HOLD:
-                raise PerftrackError(
-                    "the call waits for the device, so it has no device time of its own; track its wall time"
-                )
+                raise PerftrackError(WAITS_FOR_DEVICE)
             # One hiccup of the host must not lengthen every later sample.
             self._hold *= 1.1
             hold *= 4

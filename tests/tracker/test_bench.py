@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from benchmarks.modulate import LayerNormModulate, Modulate
+from perftrack import Shape
 from perftrack.bench import options, output
 from perftrack.errors import PerftrackError
+from perftrack.peers import PeerRequest, measure_peers
 
 
 def plan(*arguments, family="modulate"):
@@ -76,3 +78,19 @@ def test_an_unknown_family_lists_the_known():
 
 def test_text_is_no_formula_in_csv():
     assert output.as_csv([{"name": "=1+1", "value": -1}]).splitlines() == ["name,value", "'=1+1,-1"]
+
+
+def test_a_peer_that_waits_gets_a_wall_time_and_no_device_time(monkeypatch):
+    class Waiting(Modulate):
+        waiting_peers = ("eager",)
+
+        def peers(self):
+            return {"eager": self.reference}
+
+    monkeypatch.setattr("perftrack.benchmark.on_gpu", lambda: True)
+    benchmark = Waiting()
+    benchmark.make_inputs(Shape(batch=1, tokens=4, dim=8))
+    methods = ("time_forward", "time_wall_forward", "peakmem_forward")
+    device, wall, peak = measure_peers(benchmark, [PeerRequest(method, "forward") for method in methods])
+    assert device["peers"] == {} and "waits for the device" in device["unsupported_peers"]["eager"]
+    assert wall["peers"]["eager"] > 0 and peak["peers"]["eager"] > 0

@@ -42,7 +42,10 @@ def test_uncommitted_edits_are_held_against_the_merge_base(toy):
 
 def test_unchanged_code_passes(toy):
     toy.commit_kernel(milliseconds=3)
-    assert verdicts(gate(toy, "--threshold", "100", status=0)) == dict.fromkeys((PEAK, TIME, ERROR), "same")
+    rows = gate(toy, "--threshold", "100", status=0)
+    assert verdicts(rows) == dict.fromkeys((PEAK, TIME, ERROR), "same")
+    assert [(rows[name]["pairs"], rows[name]["interval"]) for name in (PEAK, ERROR)] == [(1, [1, 1])] * 2
+    assert rows[TIME]["pairs"] >= 3
     assert toy.report["threshold_percent"] == 100
 
 
