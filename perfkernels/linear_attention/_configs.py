@@ -5,6 +5,8 @@ from typing import NamedTuple
 from perfkernels._runtime.backend import Target
 
 WIDEST_HEAD = 128
+# Of a projection with the attention in its epilogue: as many as shared memory holds.
+RING_STAGES = 4
 
 
 class Tile(NamedTuple):
@@ -17,19 +19,17 @@ class Tile(NamedTuple):
     """The least that a program takes, as whole heads."""
 
 
-class Ring(NamedTuple):
-    """Of a projection with the attention in its epilogue."""
-
-    stages: int
-    head_start: int
-    """Steps that one warpgroup runs before the other begins, so that their epilogues do not coincide."""
-
-
 _HOPPER = {
     "state_partials": Tile(64, 4, 3, 8),
     "mix": Tile(64, 4, 3, 16),
     "query_gradient": Tile(64, 4, 3, 8),
-    "key_value_gradient": Tile(64, 4, 3, 16),
+    "key_value_gradient": Tile(64, 4, 4, 16),
+}
+_HOPPER_WIDE_HEADS = {
+    "state_partials": Tile(64, 8, 2, 4),
+    "mix": Tile(128, 8, 3, 8),
+    "query_gradient": Tile(32, 8, 3, 8),
+    "key_value_gradient": Tile(32, 8, 3, 8),
 }
 
 
@@ -37,13 +37,9 @@ def tile(kernel: str, target: Target, padded_dim: int, itemsize: int) -> Tile:
     if itemsize == 4:
         return Tile(32, 4, 2, 8, 32) if padded_dim <= 64 else Tile(16, 8, 1, 4)
     if padded_dim > 64:
-        return Tile(64, 8, 3, 4) if target.hopper else Tile(16, 8, 2, 4)
+        return _HOPPER_WIDE_HEADS[kernel] if target.hopper else Tile(16, 8, 2, 4)
     return _HOPPER[kernel] if target.hopper else Tile(64, 4, 2, 8)
 
 
 def sums_tile() -> Tile:
-    return Tile(64, 4, 3, 8)
-
-
-def ring(kernel: str) -> Ring:
-    return Ring(4, 2)
+    return Tile(64, 4, 3, 4)

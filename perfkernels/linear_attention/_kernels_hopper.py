@@ -38,13 +38,11 @@ def _make_ring(band_desc, STAGES: gl.constexpr):
     tiles = gl.allocate_shared_memory(band_desc.dtype, [STAGES, 1, 128, 64], band_desc.layout)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    started = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=2)
-    mbarrier.init(started, count=1)
     fence_async_shared()
-    return bands, tiles, full, empty, started
+    return bands, tiles, full, empty
 
 
 @gluon.jit
@@ -55,7 +53,7 @@ def _matrix(block):
 @gluon.jit
 def _claim(ring, turn, BANDS: gl.constexpr):
     """Waits until the turn's stage is empty. A new barrier counts as having passed phase 1."""
-    _, tiles, full, empty, _ = ring
+    _, tiles, full, empty = ring
     stage = turn % tiles.shape[0]
     mbarrier.wait(empty.index(stage), (turn // tiles.shape[0] & 1) ^ 1)
     mbarrier.expect(full.index(stage), BANDS * _BAND_BYTES)
@@ -64,7 +62,7 @@ def _claim(ring, turn, BANDS: gl.constexpr):
 
 @gluon.jit
 def _await(ring, turn):
-    _, tiles, full, _, _ = ring
+    _, tiles, full, _ = ring
     stage = turn % tiles.shape[0]
     mbarrier.wait(full.index(stage), turn // tiles.shape[0] & 1)
     return stage
@@ -72,17 +70,15 @@ def _await(ring, turn):
 
 @gluon.jit
 def _release(ring, turn, pred):
-    _, tiles, _, empty, _ = ring
+    _, tiles, _, empty = ring
     _sync()  # one thread arrives for all four warps
     mbarrier.arrive(empty.index(turn % tiles.shape[0]), pred=pred)
 
 
 @gluon.jit
-def _multiply(
-    ring, turn, one, other, GROUP: gl.constexpr, STEPS: gl.constexpr, ADDS: gl.constexpr, LEAD: gl.constexpr
-):
+def _multiply(ring, turn, one, other, GROUP: gl.constexpr, STEPS: gl.constexpr, ADDS: gl.constexpr):
     """The products of this warpgroup's two bands with the tile, over the next STEPS turns."""
-    bands, tiles, _, _, started = ring
+    bands, tiles = ring[:2]
     for step in range(STEPS):
         stage = _await(ring, turn + step)
         tile = _matrix(tiles.index(stage)).permute((1, 0))
@@ -94,8 +90,6 @@ def _multiply(
         # These two stay in flight; those before are done, and their stage can be filled again.
         one, other = warpgroup_mma_wait(2, (one, other))
         _release(ring, turn + step + tiles.shape[0] - 1, step > 0)
-        if LEAD > 0 and GROUP == 0:
-            mbarrier.arrive(started, pred=turn + step == min(LEAD, STEPS) - 1)
     one, other = warpgroup_mma_wait(0, (one, other))
     _release(ring, turn + STEPS - 1, True)
     return one, other
@@ -143,16 +137,13 @@ def _load_keys(x_desc, weight_desc, ring, schedule, WIDTH: gl.constexpr):
 def _reduce(shared, GROUP: gl.constexpr, SETTINGS: gl.constexpr):
     HEADS: gl.constexpr = SETTINGS[0]
     DIM: gl.constexpr = SETTINGS[1]
-    LEAD: gl.constexpr = SETTINGS[2]
-    HAS_BIAS: gl.constexpr = SETTINGS[3]
-    SAVES: gl.constexpr = SETTINGS[4]
+    HAS_BIAS: gl.constexpr = SETTINGS[2]
+    SAVES: gl.constexpr = SETTINGS[3]
     WIDTH: gl.constexpr = HEADS * DIM
     ring, staging, schedule, kv_desc, bias_ptr, partials_ptr = shared
     dtype: gl.constexpr = staging.dtype
     block = staging.index(GROUP)
     buffer = _matrix(block)
-    if LEAD > 0 and GROUP == 1:
-        mbarrier.wait(ring[4], 0)
     turn = 0
     for unit in range(gl.program_id(0), schedule[0], gl.num_programs(0)):
         chunk, batch, first, last, left = _chunk_of(unit, schedule, WIDTH)
@@ -166,7 +157,7 @@ def _reduce(shared, GROUP: gl.constexpr, SETTINGS: gl.constexpr):
         for top in range(first, last, 128):
             # Channels run down and tokens across, so the keys are already the next product's left operand.
             zeros = gl.zeros([64, 128], gl.float32, _WIDE)
-            k, v = _multiply(ring, turn, zeros, zeros, GROUP, WIDTH // 64, False, LEAD)
+            k, v = _multiply(ring, turn, zeros, zeros, GROUP, WIDTH // 64, False)
             turn += WIDTH // 64
             if HAS_BIAS:
                 token = top + gl.arange(0, 128, gl.SliceLayout(0, _WIDE))
@@ -209,7 +200,7 @@ def _rectified(x, dtype: gl.constexpr):
 def project_and_reduce(
     x_desc, weight_desc, kv_desc, bias_ptr, partials_ptr,
     units: gl.int32, tokens: gl.int32, chunks: gl.int32, chunk_tokens: gl.int32,
-    HEADS: gl.constexpr, DIM: gl.constexpr, STAGES: gl.constexpr, HEAD_START: gl.constexpr,
+    HEADS: gl.constexpr, DIM: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     """One program stays on its SM and owns every n-th unit: 128 channels of k and v, for a chunk of tokens.
 
@@ -220,7 +211,7 @@ def project_and_reduce(
     schedule = (units, tokens, chunks, chunk_tokens)
     HAS_BIAS: gl.constexpr = bias_ptr is not None
     SAVES: gl.constexpr = kv_desc is not None
-    SETTINGS: gl.constexpr = (HEADS, DIM, HEAD_START, HAS_BIAS, SAVES)
+    SETTINGS: gl.constexpr = (HEADS, DIM, HAS_BIAS, SAVES)
     shared = (
         ring,
         staging,
@@ -329,16 +320,13 @@ def _store_halves(desc, staging, halves, batch, top, left, GROUP: gl.constexpr):
 def _mix(shared, GROUP: gl.constexpr, SETTINGS: gl.constexpr):
     HEADS: gl.constexpr = SETTINGS[0]
     DIM: gl.constexpr = SETTINGS[1]
-    LEAD: gl.constexpr = SETTINGS[2]
-    HAS_BIAS: gl.constexpr = SETTINGS[3]
-    SAVES: gl.constexpr = SETTINGS[4]
+    HAS_BIAS: gl.constexpr = SETTINGS[2]
+    SAVES: gl.constexpr = SETTINGS[3]
     WIDTH: gl.constexpr = HEADS * DIM
     ring, staging, units, pairs, eps, outputs, bias_ptr, units_ptr = shared
     out_desc, q_desc = outputs
     dtype: gl.constexpr = staging.dtype
     NARROW: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64 // DIM * 8, 16])
-    if LEAD > 0 and GROUP == 1:
-        mbarrier.wait(ring[4], 0)
     turn = 0
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
         batch, top, left = _tile_of(unit, pairs, WIDTH)
@@ -352,7 +340,7 @@ def _mix(shared, GROUP: gl.constexpr, SETTINGS: gl.constexpr):
             head = (left + half * 64) // DIM + gl.arange(0, 64 // DIM * 8, gl.SliceLayout(0, NARROW)) // 8
             place = units_ptr + (batch.to(gl.int64) * HEADS + head) * 2
             scales += ((gl.load(place, head < HEADS, 0.0), gl.load(place + 1, head < HEADS, 0.0)),)
-        upper, lower = _multiply(ring, turn, start, start, GROUP, WIDTH // 64, HAS_BIAS, LEAD)
+        upper, lower = _multiply(ring, turn, start, start, GROUP, WIDTH // 64, HAS_BIAS)
         turn += WIDTH // 64
 
         queries = _halves(_rectified(upper, dtype)), _halves(_rectified(lower, dtype))
@@ -377,7 +365,7 @@ def _mix(shared, GROUP: gl.constexpr, SETTINGS: gl.constexpr):
 def project_and_mix(
     x_desc, weight_desc, operands_desc, out_desc, q_desc, bias_ptr, units_ptr,
     units: gl.int32, pairs: gl.int32, eps: gl.float32,
-    HEADS: gl.constexpr, DIM: gl.constexpr, STAGES: gl.constexpr, HEAD_START: gl.constexpr,
+    HEADS: gl.constexpr, DIM: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     """One program stays on its SM and owns every n-th unit: 128 channels of q, for 256 tokens.
 
@@ -387,7 +375,7 @@ def project_and_mix(
     staging = gl.allocate_shared_memory(x_desc.dtype, [4, 1, 64, 64], x_desc.layout)
     HAS_BIAS: gl.constexpr = bias_ptr is not None
     SAVES: gl.constexpr = q_desc is not None
-    SETTINGS: gl.constexpr = (HEADS, DIM, HEAD_START, HAS_BIAS, SAVES)
+    SETTINGS: gl.constexpr = (HEADS, DIM, HAS_BIAS, SAVES)
     outputs = (out_desc, q_desc if SAVES else out_desc)
     shared = (ring, staging, units, pairs, eps, outputs, bias_ptr if HAS_BIAS else units_ptr, units_ptr)
     gl.warp_specialize(

@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 from perfkernels._runtime.backend import import_kernels, plan_cache, target_of
 from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, unit_stride
 from perfkernels.linear_attention import _configs, _launch
+from perfkernels.quantize._launch import add_partials
 
 _COLUMN_BLOCK = 64
 _TILE = 128
@@ -184,8 +185,7 @@ def _plan_epilogues(
     band, tile = kernels.describer(64), kernels.describer(_TILE)
 
     def launch(name: str, units: int, *scalars: float) -> Launch:
-        ring = _configs.ring(name)
-        constants = {"HEADS": heads, "DIM": dim, "STAGES": ring.stages, "HEAD_START": ring.head_start}
+        constants = {"HEADS": heads, "DIM": dim, "STAGES": _configs.RING_STAGES}
         return Launch(getattr(kernels, name), min(units, multiprocessors), (units, *scalars), 4, **constants)
 
     tiles = ceil_div(tokens, _TILE)
@@ -213,7 +213,7 @@ def _column_sums(dy: Tensor, marks: Tensor | None, masked: Tensor | None) -> Ten
     launch, chunks = _plan_sums(dy.device, dy.shape, dy.stride(0))
     partials = dy.new_empty((chunks, dy.shape[1]), dtype=torch.float32)
     launch(dy, marks, masked, partials)
-    return partials.sum(0).to(dy.dtype)
+    return add_partials(partials).to(dy.dtype)
 
 
 @plan_cache

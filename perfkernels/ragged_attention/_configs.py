@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from perfkernels._runtime.backend import Target
-from perfkernels._runtime.launch import for_width, next_power_of_2
+from perfkernels._runtime.launch import for_width
 
 WIDEST_HEAD = 512
 
@@ -21,32 +21,31 @@ class Tile(NamedTuple):
     """The most columns that it multiplies at once."""
     apart: bool = False
     """Whether dk and dv get a launch each, because both do not fit the registers."""
-    x: int = 0
 
 
-# For 16-bit inputs on Hopper: each entry serves the head sizes up to its key.
+# For 16-bit inputs on Hopper: each entry serves the head sizes up to its key. Small tiles keep several
+# programs on an SM, which short sequences need, and cost long ones about 5%.
 _FORWARD = {
-    64: Tile(64, 64, 4, 2, x=64),
-    128: Tile(64, 64, 4, 1, x=64),
-    256: Tile(64, 64, 4, 1, x=64),
-    512: Tile(64, 64, 8, 1, x=80),
+    64: Tile(64, 64, 4, 2),
+    128: Tile(64, 32, 4, 2),
+    256: Tile(64, 64, 4, 1),
+    512: Tile(64, 64, 8, 1),
 }
 _QUERY_GRADIENT = {
-    64: Tile(64, 64, 4, 3),
-    128: Tile(64, 64, 4, 2),
+    128: Tile(64, 32, 4, 3),
     256: Tile(128, 32, 8, 3),
     512: Tile(64, 64, 4, 1, 256, 64),
 }
 _KEY_GRADIENTS = {
-    64: Tile(64, 64, 4, 2),
     128: Tile(64, 32, 4, 3),
-    256: Tile(128, 32, 8, 2, apart=True),
+    256: Tile(128, 32, 8, 3, apart=True),
     512: Tile(64, 64, 4, 1, 256, 64, apart=True),
 }
 
 
-def forward_tile(target: Target, dim: int, itemsize: int) -> Tile:
-    return _choose(_FORWARD, target, dim, itemsize)
+def forward_tile(dim: int) -> Tile:
+    """Of the Gluon kernel."""
+    return for_width(_FORWARD, dim)
 
 
 def query_gradient_tile(target: Target, dim: int, itemsize: int) -> Tile:
@@ -61,9 +60,11 @@ def precision(itemsize: int) -> str:
     return "ieee"
 
 
-def _choose(tuned: dict[int, Tile], target: Target, dim: int, itemsize: int) -> Tile:
-    if target.hopper and itemsize == 2:
-        return for_width(tuned, dim)
+def portable_tile(dim: int, itemsize: int) -> Tile:
     if itemsize == 4:
         return Tile(32, 32, 4, 2, 128, 64 if dim <= 64 else 32)
-    return Tile(64, 32, 4, 2, 128, 128 if next_power_of_2(dim) <= 128 else 64)
+    return Tile(64, 32, 4, 2, 128, 128 if dim <= 128 else 64)
+
+
+def _choose(tuned: dict[int, Tile], target: Target, dim: int, itemsize: int) -> Tile:
+    return for_width(tuned, dim) if target.hopper and itemsize == 2 else portable_tile(dim, itemsize)

@@ -10,7 +10,7 @@ than BLOCK_D is multiplied in pieces, and one wider than BLOCK_C has its results
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_wait
 
 # Nothing that changes with the batch size or the length may select a binary.
 SIZES = [
@@ -36,17 +36,7 @@ def _narrow(offsets_ptr, first, last, low, high, start, end):
 
 
 @triton.jit
-def locate(
-    slot,
-    lanes,
-    offsets_ptr,
-    other_ptr,
-    sequences,
-    tokens,
-    other_tokens,
-    BLOCK: tl.constexpr,
-    DIRECT: tl.constexpr,
-):
+def locate(slot, lanes, offsets_ptr, other_ptr, sequences, tokens, other_tokens, BLOCK: tl.constexpr):
     """The slot's first row in its sequence, then that sequence's start and length in both offsets.
 
     Any rows before the first offset and after the last count as two more sequences. Sequence s then has the
@@ -56,52 +46,39 @@ def locate(
     """
     low, high = sequences * 0, sequences + 2
     start, end, other_start, other_end = low, tokens, low, other_tokens
-    if DIRECT:
-        blocks = tl.num_programs(0) // (sequences * other_tokens)
-        start, end = _narrow(offsets_ptr, slot // blocks + 1, slot // blocks + 2, low, high, start, end)
-        return slot % blocks * BLOCK, start, end - start, start, end - start
-    else:
-        while high - low > lanes.shape[0]:
-            middle = low + (high - low) // 2
-            offset = _boundary(offsets_ptr, middle, low, high, start, end)
-            behind = offset // BLOCK + middle <= slot
-            if other_ptr is not None:
-                other = _boundary(other_ptr, middle, low, high, other_start, other_end)
-                other_start, other_end = (
-                    tl.where(behind, other, other_start),
-                    tl.where(behind, other_end, other),
-                )
-            start, end = tl.where(behind, offset, start), tl.where(behind, end, offset)
-            low, high = tl.where(behind, middle, low), tl.where(behind, high, middle)
-
-        index = low + 1 + lanes
-        starts, ends = _narrow(offsets_ptr, index, index + 1, low, high, start, end)
-        decreases = starts > ends
+    while high - low > lanes.shape[0]:
+        middle = low + (high - low) // 2
+        offset = _boundary(offsets_ptr, middle, low, high, start, end)
+        behind = offset // BLOCK + middle <= slot
         if other_ptr is not None:
-            others = _narrow(other_ptr, index, index + 1, low, high, other_start, other_end)
-            decreases |= others[0] > others[1]
-        passed = tl.sum(
-            tl.where(decreases, lanes.shape[0], (starts // BLOCK + index <= slot).to(tl.int32)), 0
-        )
-        first = tl.where(passed < lanes.shape[0], low + passed, low)
-        last = tl.where(passed < lanes.shape[0], first + 1, high)
-        start, end = _narrow(offsets_ptr, first, last, low, high, start, end)
-        if other_ptr is None:
-            other_start, other_end = start, end
-        else:
-            other_start, other_end = _narrow(other_ptr, first, last, low, high, other_start, other_end)
-        return (
-            (slot - first - start // BLOCK) * BLOCK,
-            start,
-            end - start,
-            other_start,
-            other_end - other_start,
-        )
+            other = _boundary(other_ptr, middle, low, high, other_start, other_end)
+            other_start, other_end = tl.where(behind, other, other_start), tl.where(behind, other_end, other)
+        start, end = tl.where(behind, offset, start), tl.where(behind, end, offset)
+        low, high = tl.where(behind, middle, low), tl.where(behind, high, middle)
+
+    index = low + 1 + lanes
+    starts, ends = _narrow(offsets_ptr, index, index + 1, low, high, start, end)
+    decreases = starts > ends
+    if other_ptr is not None:
+        others = _narrow(other_ptr, index, index + 1, low, high, other_start, other_end)
+        decreases |= others[0] > others[1]
+    passed = tl.sum(tl.where(decreases, lanes.shape[0], (starts // BLOCK + index <= slot).to(tl.int32)), 0)
+    first = tl.where(passed < lanes.shape[0], low + passed, low)
+    last = tl.where(passed < lanes.shape[0], first + 1, high)
+    start, end = _narrow(offsets_ptr, first, last, low, high, start, end)
+    if other_ptr is None:
+        other_start, other_end = start, end
+    else:
+        other_start, other_end = _narrow(other_ptr, first, last, low, high, other_start, other_end)
+    return (slot - first - start // BLOCK) * BLOCK, start, end - start, other_start, other_end - other_start
 
 
 @triton.jit
 def _assignment(HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_C: tl.constexpr, REVERSED: tl.constexpr):
-    """This program's slot, head and first column."""
+    """This program's slot, head and first column.
+
+    Queries are taken last first: those are still in the L2 cache, and have the most keys if causal.
+    """
     SPLITS: tl.constexpr = (DIM + BLOCK_C - 1) // BLOCK_C
     program = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSED else tl.program_id(0)
     return program // (SPLITS * HEADS), (program // SPLITS % HEADS).to(tl.int64), program % SPLITS * BLOCK_C
@@ -194,13 +171,13 @@ def _keys_before_padding(mask_ptr, keys):
 
 
 @triton.jit
-def _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL: tl.constexpr, BRANCH: tl.constexpr):
+def _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL: tl.constexpr):
     """Unscaled scores of queries by keys, with -inf where a query does not see a key."""
     key = first_key + tl.arange(0, scores.shape[1])
     if mask_ptr is not None:
         scores += (_key_bias(mask_ptr, key, keys) / scale)[None, :]
     seen_by_all = tl.minimum(keys, first_row + 1) if CAUSAL else keys
-    if not BRANCH or first_key + scores.shape[1] > seen_by_all:
+    if first_key + scores.shape[1] > seen_by_all:
         seen = key[None, :] < keys
         if CAUSAL:
             seen &= key[None, :] <= first_row + tl.arange(0, scores.shape[0])[:, None]
@@ -215,27 +192,17 @@ def attention_forward(
     k_token: tl.int32, k_head: tl.int64, v_token: tl.int32, v_head: tl.int64,
     HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr, EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr, X: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M queries of one head of one sequence.
 
     It reads them and that head's keys and values once, and writes their rows of y.
     """
-    slot, head, left = _assignment(HEADS, DIM, BLOCK_C, X & 1 == 0)
+    slot, head, left = _assignment(HEADS, DIM, BLOCK_C, True)
     if EARLY:
         gdc_wait()
-        if X & 2:
-            gdc_launch_dependents()
     first_row, start, length, key_start, keys = locate(
-        slot,
-        tl.arange(0, 128),
-        offsets_ptr,
-        key_offsets_ptr,
-        sequences,
-        tokens,
-        HEADS if X & 4 else key_tokens,
-        BLOCK_M,
-        X & 4,
+        slot, tl.arange(0, 128), offsets_ptr, key_offsets_ptr, sequences, tokens, key_tokens, BLOCK_M
     )
     if first_row >= length:
         return
@@ -256,7 +223,7 @@ def attention_forward(
     y = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
     for first_key in tl.range(0, keys, BLOCK_N, num_stages=STAGES):
         scores = _products(held, q, _skip(k, first_key), BLOCK_N, DIM, PRECISION)
-        scores = _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL, X & 16 == 0)
+        scores = _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL)
         previous, highest = highest, tl.maximum(highest, tl.max(scores, 1) * (scale * LOG2_E))
         shift = highest
         if mask_ptr is not None:  # otherwise every query sees the first key
@@ -283,7 +250,7 @@ def query_gradient(
     dy_token: tl.int32, dy_head: tl.int64,
     HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr, EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr, X: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M queries of one head of one sequence.
 
@@ -293,7 +260,7 @@ def query_gradient(
     if EARLY:
         gdc_wait()
     first_row, start, length, key_start, keys = locate(
-        slot, tl.arange(0, 128), offsets_ptr, key_offsets_ptr, sequences, tokens, key_tokens, BLOCK_M, False
+        slot, tl.arange(0, 128), offsets_ptr, key_offsets_ptr, sequences, tokens, key_tokens, BLOCK_M
     )
     if first_row >= length:
         return
@@ -324,7 +291,7 @@ def query_gradient(
     for first_key in tl.range(0, keys, BLOCK_N, num_stages=STAGES):
         scores = _products(held_q, q, _skip(k, first_key), BLOCK_N, DIM, PRECISION)
         dweights = _products(held_dy, dy, _skip(v, first_key), BLOCK_N, DIM, PRECISION)
-        scores = _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL, X & 16 == 0)
+        scores = _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL)
         dscores = tl.exp2(scores * (scale * LOG2_E) - lse[:, None]) * (dweights - delta[:, None])
         columns = _load(_skip(k, first_key), left, BLOCK_N, BLOCK_C, DIM)
         dq = tl.dot(dscores.to(columns.dtype), columns, dq, input_precision=PRECISION)
@@ -339,7 +306,7 @@ def key_gradients(
     dy_token: tl.int32, dy_head: tl.int64,
     HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr, EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr, X: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M keys of one head of one sequence, and works on transposed scores.
 
@@ -351,7 +318,7 @@ def key_gradients(
     own_offsets_ptr = offsets_ptr if key_offsets_ptr is None else key_offsets_ptr
     first_key, key_start, key_length, start, rows = locate(
         slot, tl.arange(0, 128), own_offsets_ptr, None if key_offsets_ptr is None else offsets_ptr,
-        sequences, key_tokens, tokens, BLOCK_M, False,
+        sequences, key_tokens, tokens, BLOCK_M,
     )  # fmt: skip
     if first_key >= key_length:
         return

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     warpgroup_mma,
 )
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_wait
 
 from perfkernels.ragged_attention._kernels import (
     INFINITY,
@@ -70,16 +70,9 @@ def _request_block(ring, span, block, wanted, DIM: gl.constexpr):
 
 @gluon.jit
 def _step(
-    state,
-    shared,
-    block,
-    mask_ptr,
-    WIDTH: gl.constexpr,
-    MASKED: gl.constexpr,
-    LAST: gl.constexpr,
-    DIM: gl.constexpr,
-    CAUSAL: gl.constexpr,
-):
+    state, shared, block, mask_ptr,
+    WIDTH: gl.constexpr, MASKED: gl.constexpr, LAST: gl.constexpr, DIM: gl.constexpr, CAUSAL: gl.constexpr,
+):  # fmt: skip
     """Adds the first WIDTH keys of a block. A buffer is refilled once every warp has passed the next wait."""
     highest, total, y = state
     queries, key_ring, value_ring, k, v, first_row, scale = shared
@@ -133,27 +126,17 @@ def attention_forward_hopper(
     k_token: gl.int32, k_head: gl.int64, v_token: gl.int32, v_head: gl.int64,
     HEADS: gl.constexpr, DIM: gl.constexpr, ALIGN: gl.constexpr, PACKED: gl.constexpr, CAUSAL: gl.constexpr,
     PRECISION: gl.constexpr, EARLY: gl.constexpr, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr,
-    BLOCK_D: gl.constexpr, BLOCK_C: gl.constexpr, STAGES: gl.constexpr, X: gl.constexpr,
+    BLOCK_D: gl.constexpr, BLOCK_C: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M queries of one head of one sequence.
 
     It reads them and that head's keys and values once, and writes their rows of y.
     """
-    slot, head, _ = _assignment(HEADS, DIM, BLOCK_C, X & 1 == 0)
+    slot, head, _ = _assignment(HEADS, DIM, BLOCK_C, True)
     gdc_wait()
-    if X & 2:
-        gdc_launch_dependents()
-    lanes = gl.arange(0, 128, gl.BlockedLayout([4 if X & 8 else 1], [32], [gl.num_warps()], [0]))
+    lanes = gl.arange(0, 128, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     first_row, start, length, key_start, keys = locate(
-        slot,
-        lanes,
-        offsets_ptr,
-        key_offsets_ptr,
-        sequences,
-        tokens,
-        HEADS if X & 4 else key_tokens,
-        BLOCK_M,
-        X & 4,
+        slot, lanes, offsets_ptr, key_offsets_ptr, sequences, tokens, key_tokens, BLOCK_M
     )
     if first_row >= length:
         return
@@ -195,10 +178,10 @@ def attention_forward_hopper(
     whole = (gl.minimum(keys, first_row + 1) if CAUSAL else keys) // BLOCK_N
     for block in range(whole):
         state = _step(state, shared, block, mask_ptr, BLOCK_N, False, False, DIM, CAUSAL)
-    if X & 16:
+    if gl.num_warps() * 16 > BLOCK_M:  # two warpgroups cannot share a step of 16 keys
         for block in range(whole, gl.cdiv(keys, BLOCK_N)):
             state = _step(state, shared, block, mask_ptr, BLOCK_N, True, False, DIM, CAUSAL)
-    else:
+    else:  # a few keys past a whole block get a short step
         blocks = gl.maximum(gl.cdiv(keys - 16, BLOCK_N), whole)
         for block in range(whole, blocks):
             state = _step(state, shared, block, mask_ptr, BLOCK_N, True, False, DIM, CAUSAL)

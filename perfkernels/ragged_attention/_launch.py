@@ -84,13 +84,13 @@ def _kernels() -> Any:
 
 @plan_cache
 def _forward_launch(problem: Problem, strides: Strides) -> Launch:
-    tile = _configs.forward_tile(target_of(problem.device), problem.dim, problem.dtype.itemsize)
-    kernel = _kernels().attention_forward
-    align = common_alignment(problem.dim, *(step for layout in strides for step in layout[:2]))
-    if tile.x & 64 and not (align >= 8 and target_of(problem.device).has_hopper_features):
-        tile = _configs.forward_tile(target_of(problem.device).__class__(False, 1), problem.dim, 2)
-    if tile.x & 64:
+    dim, itemsize = problem.dim, problem.dtype.itemsize
+    kernel, tile = _kernels().attention_forward, _configs.portable_tile(dim, itemsize)
+    align = common_alignment(dim, *(step for layout in strides for step in layout[:2]))
+    # Its copies are of 16 bytes.
+    if itemsize == 2 and align >= 8 and target_of(problem.device).has_hopper_features:
         kernel = import_kernels("perfkernels.ragged_attention._kernels_hopper").attention_forward_hopper
+        tile = _configs.forward_tile(dim)
     return _launch(kernel, problem, tile, problem.tokens, strides)
 
 
@@ -118,8 +118,6 @@ def _launch(
     padded = max(next_power_of_2(dim), 16)
     columns = min(tile.columns, padded)
     slots = owned // tile.rows + problem.sequences + 2  # see `locate`
-    if tile.x & 4:
-        slots = problem.sequences * ceil_div(2 * owned // problem.sequences, tile.rows)
     return Launch(
         kernel,
         slots * heads * ceil_div(dim, columns),
@@ -137,5 +135,4 @@ def _launch(
         BLOCK_D=min(tile.depth, padded),
         BLOCK_C=columns,
         STAGES=tile.stages,
-        X=tile.x,
     )

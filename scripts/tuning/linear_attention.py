@@ -1,4 +1,4 @@
-"""Tiles and rings of linear attention. The baseline is a copy of the same bytes, or cuBLAS's projection."""
+"""Tiles of linear attention. The baseline is a copy of the same bytes."""
 
 import functools
 import itertools
@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from perfkernels.linear_attention import _launch, _launch_layer
-from perfkernels.linear_attention._configs import Ring, Tile
+from perfkernels.linear_attention._configs import Tile
 from perftrack.measure.ceilings import copy_call
-from perftrack.measure.timers import Call
 from scripts.tuning.search import Search
 
 Shape = tuple[int, int, int, int]
@@ -36,14 +35,6 @@ def searches() -> Iterator[Search]:
             [Tile(*sizes) for sizes in itertools.product((32, 64, 128), (4,), (1, 3), (4, 8, 16, 64))],
             functools.partial(_make_call, kernel, _SHAPES[0]),
             functools.partial(copy_call, passes * 2 * math.prod(_SHAPES[0])),
-        )
-    for shape, training in itertools.product(_SHAPES[:2], (False, True)):
-        yield Search(
-            f"epilogues {'training' if training else 'inference'} {shape}",
-            f"{_CONFIGS}.ring",
-            [Ring(4, head_start) for head_start in range(4)],
-            functools.partial(_make_layer_call, shape, training),
-            functools.partial(_projection, shape),
         )
 
 
@@ -71,18 +62,3 @@ def _make_call(kernel: str, shape: Shape, device: str) -> Callable[[], object]:
         "unclip": lambda: _launch_layer.unclip(matrix, marks),
     }
     return calls[kernel]
-
-
-def _layer_inputs(shape: Shape, device: str) -> tuple[torch.Tensor, torch.Tensor]:
-    batch, tokens, heads, dim = shape
-    width = heads * dim
-    return _filled(device, batch, tokens, width), _filled(device, 3 * width, width) / width**0.5
-
-
-def _make_layer_call(shape: Shape, training: bool, device: str) -> Callable[[], object]:
-    x, weight = _layer_inputs(shape, device)
-    return lambda: _launch_layer.attend_in_epilogues(x, weight, None, shape[2], 1e-8, True, training)
-
-
-def _projection(shape: Shape) -> Call:
-    return Call(functools.partial(torch.nn.functional.linear, *_layer_inputs(shape, "cuda")))

@@ -36,8 +36,13 @@ def searches() -> Iterator[Search]:
 
 
 def _tiles(kernel: str, dim: int) -> Iterator[Tile]:
-    for rows, step, stages in itertools.product((64, 128), (32, 64, 128), (1, 2, 3)):
-        yield Tile(rows, step, rows // 16, stages)
+    for rows, step, stages in itertools.product((64, 128), (32, 64), (1, 2, 3)):
+        if dim <= 256:
+            yield Tile(rows, step, rows // 16, stages, apart=kernel == "key_gradients" and dim > 128)
+        elif kernel != "forward":
+            yield Tile(rows, step, rows // 16, stages, 256, 64, apart=True)
+        elif rows == 64:
+            yield Tile(rows, step, 8, stages)
 
 
 def _baseline(make: Callable[[str], Callable[[], object]]) -> Call:
