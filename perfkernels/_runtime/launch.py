@@ -108,5 +108,11 @@ def _direct_entry(binary: Any) -> _DirectEntry | None:
 
     if not triton.__version__.startswith(_KNOWN_LAUNCHERS) or binary is None:
         return None
-    header = (binary.function, binary.packed_metadata, None, None, None)
-    return _DirectEntry(binary.run, header, triton.knobs.runtime.launch_enter_hook)
+    launcher, hooks = binary.run, triton.knobs.runtime.launch_enter_hook
+    metadata = binary.packed_metadata, None, None, None
+    if triton.__version__.startswith("3.6.") and not (
+        launcher.global_scratch_size or launcher.profile_scratch_size
+    ):  # all that its Python wrapper adds is scratch memory
+        flags = launcher.launch_cooperative_grid, launcher.launch_pdl, None, None
+        return _DirectEntry(launcher.launch, (binary.function, *flags, *metadata), hooks)
+    return _DirectEntry(launcher, (binary.function, *metadata), hooks)
