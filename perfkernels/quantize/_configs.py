@@ -7,6 +7,8 @@ from perfkernels._runtime.launch import for_width, next_power_of_2
 
 # A wider row does not fit one program's registers, and is read twice.
 WIDEST_ROW = 16384
+# How often a program asks whether the others have arrived. That is about a millisecond.
+PATIENCE = 2048
 
 
 class RowTile(NamedTuple):
@@ -76,6 +78,11 @@ def sums_tile(target: Target, dim: int) -> Tile:
 def absmax_tile(by_column: bool) -> Tile:
     """Narrow for columns, since every column of a tile costs an atomic."""
     return Tile(32, 64, 4, steps=4) if by_column else Tile(8, 256, 8, steps=4)
+
+
+def columns_tile(itemsize: int) -> Tile:
+    """It waits in registers for its columns' absmax."""
+    return Tile(256, 64, 4 if itemsize == 2 else 8)
 
 
 def codes_tile(transpose: bool) -> Tile:

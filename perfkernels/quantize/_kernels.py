@@ -114,6 +114,45 @@ def quantize_tiles(
 
 
 @triton.jit(do_not_specialize=_SIZES)
+def quantize_columns(
+    x_ptr, state_ptr, codes_ptr, row_units: tl.int64, width_units: tl.int64, stride: tl.int64,
+    ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr, PATIENCE: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """One program owns one tile: it reads it of x once, and writes it of the transposed codes.
+
+    In between it raises the zeroed state, and waits until the rest of its strip of columns has. A counter for
+    each strip follows the state. Nothing guarantees that those programs run, so one that has asked PATIENCE
+    times reads the whole strip itself.
+    """
+    rows, width = row_units * ROW_ALIGN, width_units * ALIGN
+    down = tl.cdiv(rows, BLOCK_R).to(tl.int32)
+    strip = tl.program_id(0) // down
+    row = (tl.program_id(0) % down).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+    column = strip.to(tl.int64) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    inside = (row < rows) & (column < width)
+    x = tl.load(x_ptr + row * stride * ALIGN + column, inside, 0.0)
+    state_ptr = state_ptr.to(tl.pointer_type(tl.int32))
+    tl.atomic_max(
+        state_ptr + column, tl.max(_magnitude_bits(x), 0, keep_dims=True), column < width, "relaxed"
+    )
+    tl.debug_barrier()  # one thread counts for all
+    arrived, asked = tl.atomic_add(state_ptr + width + strip, 1, sem="acq_rel") + 1, 0
+    while (arrived < down) & (asked < PATIENCE):
+        arrived, asked = tl.atomic_add(state_ptr + width + strip, 0, sem="acquire"), asked + 1
+    if arrived < down:
+        bits = tl.zeros((16, BLOCK_D), tl.int32)
+        for top in range(0, rows, 16):
+            near = top + tl.arange(0, 16)[:, None]
+            other = tl.load(x_ptr + near * stride * ALIGN + column, (near < rows) & (column < width), 0.0)
+            bits = tl.maximum(bits, _magnitude_bits(other))
+        tl.atomic_max(state_ptr + column, tl.max(bits, 0, keep_dims=True), column < width, "relaxed")
+        tl.debug_barrier()
+    absmax = tl.load(state_ptr + column, column < width, 0, cache_modifier=".cg").to(tl.float32, bitcast=True)
+    tl.store(codes_ptr + column * rows + row, _codes(x, absmax), inside)
+
+
+@triton.jit(do_not_specialize=_SIZES)
 def dequantize_tiles(
     codes_ptr, state_ptr, out_ptr, rows: tl.int64, width_units: tl.int64, stride: tl.int64,
     ALIGN: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,

@@ -29,6 +29,10 @@ def empty_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor]:
     return empty_codes(x), state, state.new_empty(x.shape[1] if sum_columns else 0)
 
 
+def empty_columns(x: Tensor) -> tuple[Tensor, Tensor]:
+    return empty_codes(x, transpose=True), empty_state(x, COLUMNWISE)
+
+
 def empty_cast(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     return empty_codes(x), empty_state(x, ROWWISE), x.new_empty(x.shape, dtype=dtype)
 
@@ -52,6 +56,19 @@ def codes(x: Tensor, state: Tensor, scope: int, transpose: bool) -> Tensor:
     x, result = unit_stride(x), empty_codes(x, transpose=transpose)
     _codes_launch(_layout(x), scope, transpose)(x, state.contiguous(), result)
     return result
+
+
+def quantize_columns(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The transposed codes, and the state."""
+    x, width = unit_stride(x), x.shape[1]
+    launch = _columns_launch(_layout(x), x.dtype.itemsize)
+    if launch is None:
+        state = absmax(x, COLUMNWISE)
+        return codes(x, state, COLUMNWISE, True), state
+    state_and_counters = x.new_zeros(2 * width, dtype=torch.float32)
+    result = empty_codes(x, transpose=True)
+    launch(x, state_and_counters, result)
+    return result, state_and_counters[:width]
 
 
 def quantize_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -174,10 +191,26 @@ def _absmax_launch(layout: Layout, scope: int) -> Launch:
 @plan_cache
 def _codes_launch(layout: Layout, scope: int, transpose: bool) -> Launch:
     tile = _configs.codes_tile(transpose)
-    row_align = 16 if transpose and layout[1] % 16 == 0 else 1
+    row_align = _row_alignment(layout) if transpose else 1
     return _tiled(
         _kernels().quantize_tiles, layout, tile, ROW_ALIGN=row_align, SCOPE=scope, TRANSPOSE=transpose
     )
+
+
+@plan_cache
+def _columns_launch(layout: Layout, itemsize: int) -> Launch | None:
+    """None where a strip of columns has more tiles than the card is sure to hold at once."""
+    device, rows = layout[:2]
+    target, tile = target_of(device), _configs.columns_tile(itemsize)
+    if not target.hopper or ceil_div(rows, tile.rows) > target.multiprocessors:
+        return None
+    patience = _configs.PATIENCE if target.has_hopper_features else 1
+    kernel = _kernels().quantize_columns
+    return _tiled(kernel, layout, tile, ROW_ALIGN=_row_alignment(layout), PATIENCE=patience)
+
+
+def _row_alignment(layout: Layout) -> int:
+    return 16 if layout[1] % 16 == 0 else 1
 
 
 @plan_cache

@@ -8,12 +8,15 @@ from torch import Tensor
 from perfkernels._runtime.checks import check_out_dtype, check_rank, check_tensor, check_vector
 from perfkernels._runtime.dispatch import primitive
 from perfkernels.quantize import _launch, reference
-from perfkernels.quantize.reference import COLUMNWISE, GLOBAL
+from perfkernels.quantize.reference import GLOBAL
 
 # On matrices, unchecked: the steps that layers are made of.
 absmax = primitive("absmax", _launch.absmax, reference.absmax, _launch.empty_state)
 codes = primitive("int8_codes", _launch.codes, reference.codes, _launch.empty_codes)
 quantize_rows = primitive("quantize_rows", _launch.quantize_rows, reference.quantize_rows, _launch.empty_rows)
+quantize_columns = primitive(
+    "quantize_columns", _launch.quantize_columns, reference.quantize_columns, _launch.empty_columns
+)
 cast_and_quantize = primitive(
     "cast_and_quantize", _launch.cast_and_quantize, reference.cast_and_quantize, _launch.empty_cast
 )
@@ -35,7 +38,7 @@ def quantize_rowwise(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def quantize_columnwise_and_transpose(x: Tensor) -> tuple[Tensor, Tensor]:
     """Int8 codes (N, M) of `x` (M, N), and each column's absmax (N,) in fp32."""
-    return _quantize_transposed(x, COLUMNWISE)
+    return quantize_columns(_checked_matrix(x))
 
 
 def quantize_global(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,7 +51,9 @@ def quantize_global(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def quantize_global_transpose(x: Tensor) -> tuple[Tensor, Tensor]:
     """Int8 codes (N, M) of `x` (M, N), and its absmax (1,) in fp32."""
-    return _quantize_transposed(x, GLOBAL)
+    x = _checked_matrix(x)
+    state = absmax(x, GLOBAL)
+    return codes(x, state, GLOBAL, True), state
 
 
 def dequantize_rowwise(x: Tensor, state_x: Tensor, out_dtype: torch.dtype = torch.float16) -> Tensor:
@@ -65,9 +70,7 @@ def as_matrix(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _quantize_transposed(x: Tensor, scope: int) -> tuple[Tensor, Tensor]:
+def _checked_matrix(x: Tensor) -> Tensor:
     check_tensor("x", x)
     check_rank("x", x, 2, 2)
-    x = x.detach()
-    state = absmax(x, scope)
-    return codes(x, state, scope, True), state
+    return x.detach()

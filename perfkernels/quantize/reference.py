@@ -31,6 +31,12 @@ def quantize_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor]
     return codes(x, state, ROWWISE, False), state, sums
 
 
+def quantize_columns(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The transposed codes, and the state."""
+    state = absmax(x, COLUMNWISE)
+    return codes(x, state, COLUMNWISE, True), state
+
+
 def cast_and_quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """The codes and the state of `x` in this dtype, and `x` in it."""
     cast = x.to(dtype, memory_format=torch.contiguous_format)

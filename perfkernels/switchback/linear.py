@@ -14,9 +14,10 @@ from perfkernels.quantize.ops import (
     cast_and_quantize,
     codes,
     dequantize_rows,
+    quantize_columns,
     quantize_rows,
 )
-from perfkernels.quantize.reference import COLUMNWISE, GLOBAL
+from perfkernels.quantize.reference import GLOBAL
 from perfkernels.switchback.ops import matmul_dequantize
 
 
@@ -104,8 +105,7 @@ def input_gradient(
         transposed = weight.t()
     elif frozen or vector_wise:  # the state is by row, which the sum of this matmul runs over
         weight = dequantize_rows(weight, state, torch.float32) if frozen else weight
-        state = absmax(weight, COLUMNWISE)
-        transposed = codes(weight, state, COLUMNWISE, True)
+        transposed, state = quantize_columns(weight)
     else:
         transposed = codes(weight, state, GLOBAL, True)
     return matmul_dequantize(dy_codes, transposed, dy_state, state, None, dtype)

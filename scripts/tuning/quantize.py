@@ -31,6 +31,8 @@ def searches() -> Iterator[Search]:
                 2,
                 functools.partial(_launch.absmax, scope=scope),
             )
+        tiles = _tiles((128, 256, 512), (32, 64, 128), (1,))
+        yield _search("columns", "columns_tile", tiles, shape, 3, _launch.quantize_columns)
         for name, transpose in (("plain", False), ("transposed", True)):
             tiles = (
                 _tiles((64, 128, 256), (64, 128), (1,)) if transpose else _tiles((4, 16), (256, 1024), (1,))

@@ -64,6 +64,16 @@ def test_wide_rows_and_their_column_sums(dim, monkeypatch):
     torch.testing.assert_close(quantize_rows(x, True)[2], x.float().sum(0))
 
 
+@pytest.mark.parametrize("patience", [0, pytest.param(_configs.PATIENCE, marks=pytest.mark.gpu)])
+def test_columns_of_several_tiles_whether_or_not_programs_wait(patience, monkeypatch):
+    monkeypatch.setattr(_configs, "PATIENCE", patience)
+    backend.clear_plans()
+    # The last has more tiles in a strip than the card has multiprocessors.
+    for shape in [(16384, 4096), (3000, 70), (70000, 64)] if DEVICE == "cuda" else [(300, 70), (600, 8)]:
+        check(pk.quantize_columnwise_and_transpose, randn(*shape, dtype=torch.float16))
+    backend.clear_plans()
+
+
 def test_ties_round_to_even():
     x = torch.tensor([[127, 0.5, 1.5, 2.5, -2.5]], dtype=torch.float16, device=DEVICE)
     assert pk.quantize_rowwise(x)[0].tolist() == [[127, 0, 2, 2, -2]]
@@ -167,6 +177,7 @@ def test_opcheck():
     x, ops = randn(5, 32), torch.ops.perfkernels
     codes, state = pk.quantize_rowwise(x)
     torch.library.opcheck(ops.quantize_rows, (x, True))
+    torch.library.opcheck(ops.quantize_columns, (x,))
     torch.library.opcheck(ops.absmax, (x, 2))
     torch.library.opcheck(ops.int8_codes, (x, state, 1, True))
     torch.library.opcheck(ops.dequantize_rows, (codes, state, torch.float16))
