@@ -85,11 +85,12 @@ def _gelu_block(x_ptr, dy_ptr, out_ptr, offsets, inside, TANH: tl.constexpr):
 def gelu_quantize_rows(
     x_ptr, dy_ptr, out_ptr, codes_ptr, state_ptr, partials_ptr, rows: tl.int32,
     TANH: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, PER_THREAD: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, CODES_ROW: tl.constexpr,
 ):  # fmt: skip
     """One program owns every n-th row. It reads x and dy once, and writes the codes and the state.
 
-    With `out_ptr` it writes the values too, and with `partials_ptr` its share of each column's sum.
+    With `out_ptr` it writes the values too, and with `partials_ptr` its share of each column's sum. A row's
+    codes may take the place of its x.
     """
     sums = zero_chunks(DIM, CHUNK)
     for row in tl.range(tl.program_id(0), rows, tl.num_programs(0), num_stages=STAGES):
@@ -104,7 +105,7 @@ def gelu_quantize_rows(
         if out_ptr is not None:
             store_chunks(out_ptr + start, values, DIM, PER_THREAD)
         absmax = chunks_absmax(values)
-        store_codes(codes_ptr + start, values, absmax, DIM, PER_THREAD)
+        store_codes(codes_ptr + tl.cast(row, tl.int64) * CODES_ROW, values, absmax, DIM, PER_THREAD)
         tl.store(state_ptr + row, absmax)
         if partials_ptr is not None:
             sums = add_chunks(sums, values)

@@ -38,33 +38,42 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
     return y
 
 
-def gelu_backward(dy: Tensor, x: Tensor, approximate: str, overwrite: bool) -> Tensor:
-    dy = dy.contiguous()
-    dx = dy if overwrite else empty_result(dy)
-    _elements_launch(x.numel(), approximate)(x.contiguous(), dy, dx)
+def gelu_backward(dy: Tensor, x: Tensor, approximate: str) -> Tensor:
+    dx = empty_result(dy)
+    _elements_launch(x.numel(), approximate)(x.contiguous(), dy.contiguous(), dx)
     return dx
 
 
 def gelu_quantize(x: Tensor, approximate: str, keep: bool) -> tuple[Tensor, Tensor, Tensor]:
+    y = x.new_empty(x.shape if keep else 0)
+    return *gelu_quantize_into(y if keep else None, x, approximate), y
+
+
+def gelu_quantize_into(y: Tensor | None, x: Tensor, approximate: str) -> tuple[Tensor, Tensor]:
     if x.shape[1] > WIDEST_ROW:
-        y = gelu(x, approximate)
-        return *quantize_rows(y, False)[:2], y if keep else x.new_empty(0)
-    codes, state, y = empty_quantized(x, approximate, keep)
-    launch = _rows_launch(x.device, x.shape, approximate, False)
-    launch(x.contiguous(), None, y if keep else None, codes, state, None)
-    return codes, state, y
+        y = empty_result(x) if y is None else y
+        _elements_launch(x.numel(), approximate)(x.contiguous(), None, y)
+        return quantize_rows(y, False)[:2]
+    codes, state = empty_codes(x), empty_state(x, ROWWISE)
+    _rows_launch(x.device, x.shape, approximate, False, x.shape[1])(
+        x.contiguous(), None, y, codes, state, None
+    )
+    return codes, state
 
 
 def gelu_backward_quantize(
     dy: Tensor, x: Tensor, approximate: str, overwrite: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    dy, x = dy.contiguous(), x.contiguous()
+    dx = dy if overwrite else empty_result(dy)
     if x.shape[1] > WIDEST_ROW:
-        dx = gelu_backward(dy, x, approximate, overwrite)
+        _elements_launch(x.numel(), approximate)(x, dy, dx)
         return *quantize_rows(dx, True), dx
-    launch, dy = _rows_launch(x.device, x.shape, approximate, True), dy.contiguous()
-    codes, state, dx = empty_codes(x), empty_state(x, ROWWISE), dy if overwrite else empty_result(dy)
+    codes = x.view(torch.int8)[:, : x.shape[1]] if overwrite else empty_codes(x)
+    state = empty_state(x, ROWWISE)
+    launch = _rows_launch(x.device, x.shape, approximate, True, codes.stride(0))
     partials = state.new_empty((launch.programs, x.shape[1]))
-    launch(x.contiguous(), dy, dx, codes, state, partials)
+    launch(x, dy, dx, codes, state, partials)
     return codes, state, add_partials(partials), dx
 
 
@@ -82,7 +91,10 @@ def _elements_launch(size: int, approximate: str) -> Launch:
 
 
 @plan_cache
-def _rows_launch(device: torch.device, shape: torch.Size, approximate: str, backward: bool) -> Launch:
+def _rows_launch(
+    device: torch.device, shape: torch.Size, approximate: str, backward: bool, codes_row: int
+) -> Launch:
     (rows, dim), target = shape, target_of(device)
     chunks = _configs.row_chunks(target, dim, backward)
-    return row_by_row(_kernels().gelu_quantize_rows, target, rows, dim, chunks, TANH=approximate == "tanh")
+    constants = {"TANH": approximate == "tanh", "CODES_ROW": codes_row}
+    return row_by_row(_kernels().gelu_quantize_rows, target, rows, dim, chunks, **constants)

@@ -10,8 +10,7 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
     return torch.nn.functional.gelu(x, approximate=approximate).contiguous()
 
 
-def gelu_backward(dy: Tensor, x: Tensor, approximate: str, overwrite: bool) -> Tensor:
-    """With `overwrite`, the result may take the place of dy. Not in a traced call, which must not alias."""
+def gelu_backward(dy: Tensor, x: Tensor, approximate: str) -> Tensor:
     return torch.ops.aten.gelu_backward(dy, x, approximate=approximate).contiguous()
 
 
@@ -24,6 +23,9 @@ def gelu_quantize(x: Tensor, approximate: str, keep: bool) -> tuple[Tensor, Tens
 def gelu_backward_quantize(
     dy: Tensor, x: Tensor, approximate: str, overwrite: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The codes, the state and the column sums of dx, and dx itself."""
-    dx = gelu_backward(dy.float(), x.float(), approximate, overwrite)
+    """The codes, the state and the column sums of dx, and dx itself.
+
+    With `overwrite`, results may take the place of dy and x. Not in a traced call, which must not alias.
+    """
+    dx = gelu_backward(dy.float(), x.float(), approximate)
     return *quantize_rows(dx, True), dx.to(x.dtype)

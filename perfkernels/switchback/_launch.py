@@ -28,17 +28,25 @@ def empty_product(
 def matmul_dequantize(
     a: Tensor, w: Tensor, state_x: Tensor, state_w: Tensor, bias: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:
+    out = empty_product(a, w, state_x, state_w, bias, out_dtype)
+    matmul_into(out, a, w, state_x, state_w, bias)
+    return out
+
+
+def matmul_into(
+    out: Tensor, a: Tensor, w: Tensor, state_x: Tensor, state_w: Tensor, bias: Tensor | None
+) -> None:
+    """`out` is contiguous, and starts on 16 bytes."""
     if a.shape[1] > _DEEPEST:
         head, tail = slice(_DEEPEST), slice(_DEEPEST, None)
         total = matmul_dequantize(a[:, head], w[:, head], state_x, state_w, bias, torch.float32)
         total += matmul_dequantize(a[:, tail], w[:, tail], state_x, state_w, None, torch.float32)
-        return total.to(out_dtype)
+        out.copy_(total)
+        return
     a, w = _in_16_byte_units(a), _in_16_byte_units(w)
-    out = empty_product(a, w, state_x, state_w, bias, out_dtype)
-    epilogue = _Epilogue(state_w.numel() > 1, bias is not None, out_dtype.itemsize)
+    epilogue = _Epilogue(state_w.numel() > 1, bias is not None, out.dtype.itemsize)
     launch = _plan(a.device, a.shape, a.stride(0), w.shape[0], w.stride(0), epilogue)
     launch(a, w, out, state_x.contiguous(), state_w.contiguous(), None if bias is None else bias.contiguous())
-    return out
 
 
 def _in_16_byte_units(matrix: Tensor) -> Tensor:

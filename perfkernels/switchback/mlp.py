@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from perfkernels._runtime.autograd import first_order_only
-from perfkernels._runtime.backend import is_traced
+from perfkernels._runtime.backend import is_traced, uses_triton
 from perfkernels.activation.ops import (
     check_approximate,
-    gelu_backward,
     gelu_backward_quantize,
     gelu_forward,
     gelu_quantize,
 )
 from perfkernels.quantize.ops import quantize_rows
+from perfkernels.switchback import _launch_layer
 from perfkernels.switchback.linear import (
     Layer,
     as_rows,
@@ -23,6 +23,7 @@ from perfkernels.switchback.linear import (
     output_dtype,
     project,
     quantize_input,
+    quantize_weight,
     weight_gradient,
 )
 
@@ -41,6 +42,10 @@ def switchback_mlp(x: Tensor, first: Layer, second: Layer, approximate: str) -> 
     return out.view(*x.shape[:-1], second.weight.shape[0])
 
 
+def _is_worth_halving(hidden: Tensor) -> bool:
+    return uses_triton(hidden) and not is_traced(hidden) and hidden.numel() >= _launch_layer.FEWEST_ELEMENTS
+
+
 class _Mlp(torch.autograd.Function):
     """Each `del` lowers the peak: tensors of the hidden width are freed before the next is made."""
 
@@ -52,18 +57,24 @@ class _Mlp(torch.autograd.Function):
         codes, state, kept = quantize_input(x, dtype, first)
         hidden, first_state = project(codes, state, first, dtype)
         del codes
-        codes, state, activation = gelu_quantize(hidden, approximate, keep_activation)
-        out, second_state = project(codes, state, second, dtype)
+        if keep_activation and _is_worth_halving(hidden):
+            weight, second_state = quantize_weight(second.weight, second.vector_wise)
+            out, activation = _launch_layer.gelu_and_project(
+                hidden, approximate, weight, second_state, second.bias
+            )
+        else:
+            codes, state, activation = gelu_quantize(hidden, approximate, keep_activation)
+            out, second_state = project(codes, state, second, dtype)
         weights = first.weight, first_state, second.weight, second_state
         ctx.save_for_backward(*kept, hidden, activation if keep_activation else None, *weights)
-        ctx.settings = approximate, x.dtype, first.vector_wise, second.vector_wise, second.mem_efficient
+        ctx.settings = approximate, x.dtype, first.vector_wise, second.vector_wise
         return out
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, x_state, hidden, activation, weight1, state1, weight2, state2 = ctx.saved_tensors
-        approximate, x_dtype, vector_wise1, vector_wise2, mem_efficient = ctx.settings
+        approximate, x_dtype, vector_wise1, vector_wise2 = ctx.settings
         wants = ctx.needs_input_grad
         eager = not is_traced(dy, hidden)
         if eager:
@@ -77,13 +88,9 @@ class _Mlp(torch.autograd.Function):
         codes, state, dbias2 = quantize_rows(dy, wants[11])
         dhidden = input_gradient(codes, state, weight2, state2, vector_wise2, dy.dtype)
         del codes
-        if mem_efficient:  # one more pass, so that the codes are made after `hidden` is freed
-            dhidden = gelu_backward(dhidden, hidden, approximate, eager)
-            del hidden
-            codes, state, dbias1 = quantize_rows(dhidden, True)
-        else:
-            codes, state, dbias1, dhidden = gelu_backward_quantize(dhidden, hidden, approximate, eager)
-            del hidden
+        last_use = eager and not torch._C._autograd._get_current_graph_task_keep_graph()
+        codes, state, dbias1, dhidden = gelu_backward_quantize(dhidden, hidden, approximate, last_use)
+        del hidden
         if wants[4]:
             dweight1 = weight_gradient([dhidden], x, x_state, weight1.dtype)
         del dhidden

@@ -70,7 +70,7 @@ def test_any_strides_and_autocast():
 def test_fused_with_quantization(form, dtype, shape, each_path):
     x, dy = randn(*shape, dtype=dtype), randn(*shape, dtype=dtype)
     expected = reference.gelu_quantize(x, form, True), reference.gelu_backward_quantize(dy, x, form, False)
-    actual = ops.gelu_quantize(x, form, True), ops.gelu_backward_quantize(dy.clone(), x, form, True)
+    actual = ops.gelu_quantize(x, form, True), ops.gelu_backward_quantize(dy.clone(), x.clone(), form, True)
     eps = max(torch.finfo(dtype).eps, 1e-5)
     for (codes, *floats), (expected_codes, *expected_floats) in zip(actual, expected, strict=True):
         off = (codes.int() - expected_codes).abs()
@@ -94,7 +94,7 @@ def test_torch_compile_and_opcheck():
     check(randn(5, 33), "tanh", torch.compile(gelu, fullgraph=True, backend=COMPILE_BACKEND))
     x, registered = randn(3, 40), torch.ops.perfkernels
     torch.library.opcheck(registered.gelu, (x, "none"))
-    torch.library.opcheck(registered.gelu_backward, (x, x, "none", False))
+    torch.library.opcheck(registered.gelu_backward, (x, x, "none"))
     torch.library.opcheck(registered.gelu_quantize, (x, "tanh", False))
     torch.library.opcheck(registered.gelu_backward_quantize, (x, x, "tanh", False))
 
