@@ -1,6 +1,7 @@
 """The SwitchBack MLP and the attention block: fp32 parameters and input, under autocast to `dtype`."""
 
 import abc
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -105,17 +106,20 @@ class Attention(_Block):
     shapes = [
         Shape(tokens=256, dim=64, heads=2, small=True),
         *(Shape(tokens=32768, dim=dim, heads=8) for dim in (1024, 2048)),
+        *(Shape(tokens=32768, dim=dim, heads=8, sdpa=False) for dim in (1024, 2048)),
     ]
     full_grid = grid(dim=[1024, 1280, 1408, 1664, 2048], tokens=[2**14, 2**15, 2**16, 2**17], heads=[1, 8])
 
-    def inputs(self, tokens: int, dim: int, heads: int) -> tuple[Tensor, ...]:
-        self.heads = heads
+    def inputs(self, tokens: int, dim: int, heads: int, sdpa: bool = True) -> tuple[Tensor, ...]:
+        self.heads, self.options = heads, {} if sdpa else {"use_sdpa": False}
         return self.leaves(tokens, dim, (dim,), (dim,), (3 * dim, dim), (3 * dim,), (dim, dim), (dim,))
 
     def kernel(self) -> Callable[..., Any]:
         block = require("perfkernels.nn", "AttentionBlock")
+        if not self.options.keys() <= inspect.signature(block).parameters.keys():
+            raise NotImplementedError("this commit's block always uses SDPA")
         with torch.device("meta"):
-            return self.bound(block(self.shape["dim"], self.heads))
+            return self.bound(block(self.shape["dim"], self.heads, **self.options))
 
     def maths(self, linear: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
         x, norm_weight, norm_bias, in_weight, in_bias, out_weight, out_bias = arguments
@@ -126,7 +130,7 @@ class Attention(_Block):
         attended = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
         return linear(attended.reshape(-1, x.shape[-1]), out_weight, out_bias).view(x.shape)
 
-    def cost(self, tokens: int, dim: int, heads: int) -> tuple[Cost, Cost]:
+    def cost(self, tokens: int, dim: int, **_: int) -> tuple[Cost, Cost]:
         return self.step_cost(8 * tokens * dim**2 + 4 * tokens * _SEQUENCE * dim)
 
     def export(self, row: Row) -> Mapping[str, Any]:

@@ -11,6 +11,7 @@ from perfkernels._runtime.checks import FLOAT_DTYPES, check_rank, check_tensor
 from perfkernels._runtime.modules import is_plain
 from perfkernels.nn.layer_norm import LayerNorm
 from perfkernels.nn.switchback_linear import SwitchBackLinear
+from perfkernels.ragged_attention.ops import WIDEST_HEAD, ragged_attention
 from perfkernels.switchback.normed_qkv import normed_qkv
 
 _FIRST_LOGIT_SCALE, _LARGEST_LOGIT_SCALE = math.log(10), math.log(100)
@@ -21,6 +22,7 @@ class AttentionBlock(nn.Module):
 
     `scaled_cosine` normalizes q and k, and learns each head's logit scale, from 10 up to at most 100.
     `scale_heads` learns each head's output scale. `linear_module` is called as `nn.Linear` is.
+    Without `use_sdpa`, calls with no mask or dropout run `ragged_attention`, which needs less memory.
     """
 
     def __init__(
@@ -33,6 +35,8 @@ class AttentionBlock(nn.Module):
         attn_drop: float = 0.0,
         proj_drop: float = 0.0,
         linear_module: Callable[..., nn.Module] = SwitchBackLinear,
+        *,
+        use_sdpa: bool = True,
     ) -> None:
         super().__init__()
         if num_heads < 1 or dim % num_heads:
@@ -41,6 +45,7 @@ class AttentionBlock(nn.Module):
             if not 0 <= probability <= 1:
                 raise ValueError(f"{name} must be between 0 and 1, not {probability}")
         self.dim, self.num_heads, self.attn_drop, self.proj_drop = dim, num_heads, attn_drop, proj_drop
+        self.use_sdpa = use_sdpa
         self.ln = LayerNorm(dim)
         self.in_proj_linear = linear_module(dim, 3 * dim, bias=qkv_bias)
         self.out_proj = linear_module(dim, dim, bias=True)
@@ -67,7 +72,10 @@ class AttentionBlock(nn.Module):
                 attn_mask if attn_mask.dtype == torch.bool else attn_mask.to(v.dtype), tokens
             )
         dropout = self.attn_drop if self.training else 0.0
-        attended = functional.scaled_dot_product_attention(q, k, v, attn_mask, dropout, scale=scale)
+        if self.use_sdpa or attn_mask is not None or dropout or not tokens or by_head[3] > WIDEST_HEAD:
+            attended = functional.scaled_dot_product_attention(q, k, v, attn_mask, dropout, scale=scale)
+        else:
+            attended = _own_attention(q, k, v, scale)
         del q, k, v
         if self.head_scale is not None:
             attended = attended * self.head_scale.to(attended.dtype)
@@ -86,6 +94,14 @@ class AttentionBlock(nn.Module):
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, attn_drop={self.attn_drop}, proj_drop={self.proj_drop}"
+
+
+def _own_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    batch, heads, tokens, dim = q.shape
+    offsets = torch.arange(0, batch * tokens + 1, tokens, device=q.device)
+    q, k, v = (part.transpose(1, 2).flatten(0, 1) for part in (q, k, v))
+    attended = ragged_attention(q, k, v, offsets, tokens, scale=scale)
+    return attended.view(batch, tokens, heads, dim).transpose(1, 2)
 
 
 def _unit_length(x: Tensor) -> Tensor:

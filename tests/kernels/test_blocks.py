@@ -129,6 +129,14 @@ def test_forms_of_the_mlp(options):
     check(mlp(**options), randn(2, 7, DIM), autocast=torch.float16)
 
 
+@pytest.mark.parametrize("rows", [5, 37])
+def test_the_mlp_in_halves_gives_the_same_bits(rows, monkeypatch):
+    module, x, dy = mlp().half(), randn(rows, DIM).half(), randn(rows, DIM)
+    whole = run(module, x, dy)
+    monkeypatch.setattr("perfkernels.switchback._launch_layer.FEWEST_ELEMENTS", 1)
+    assert all(map(torch.equal, run(module, x, dy), whole))
+
+
 @pytest.mark.parametrize(("mem_efficient", "row_bytes"), [(False, 4 * (DIM + 160)), (True, DIM + 4 + 4 * 80)])
 def test_what_the_mlp_saves(mem_efficient, row_bytes):
     module, sizes = mlp(mem_efficient=mem_efficient), []
@@ -143,13 +151,24 @@ def test_what_the_mlp_saves(mem_efficient, row_bytes):
         {"num_heads": 1},
         {"qkv_bias": False},
         {"scaled_cosine": True, "scale_heads": True},
+        {"use_sdpa": False},
+        {"use_sdpa": False, "scaled_cosine": True},
         {"linear_module": nn.Linear},
         {"linear_module": partial(SwitchBackLinear, vector_wise_quantization=True)},
     ],
-    ids=["one-head", "no-bias", "scaled", "16-bit", "vectorwise"],
+    ids=["one-head", "no-bias", "scaled", "own", "own-scaled", "16-bit", "vectorwise"],
 )
 def test_forms_of_the_attention_block(options):
     check(make(AttentionBlock, DIM, **{"num_heads": 2} | options), randn(2, 7, DIM), most=0.08)
+
+
+def test_without_sdpa_only_a_mask_or_dropout_needs_it(monkeypatch):
+    block, x = attention(use_sdpa=False, attn_drop=0.5), randn(2, 7, DIM)
+    check(block.eval(), x, randn(7, 7))
+    assert distance(block.train()(x), block.eval()(x)) > 0.2
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", None)
+    check(block, x, autocast=torch.float16)
+    assert block(x[:0]).shape == (0, 7, DIM)
 
 
 def test_the_logit_scale_stops_at_100():
@@ -205,7 +224,7 @@ def test_no_rows_and_strided_input(build):
 def test_a_retained_graph_gives_the_same_gradient_again(build):
     x = randn(1, 5, DIM).requires_grad_()
     y, dy = build()(x), randn(1, 5, DIM)
-    assert torch.equal(*(torch.autograd.grad(y, x, dy, retain_graph=True)[0] for _ in range(2)))
+    assert torch.equal(*(torch.autograd.grad(y, x, dy, retain_graph=keep)[0] for keep in (True, False)))
 
 
 @both
