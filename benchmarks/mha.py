@@ -96,8 +96,10 @@ class CompositeMHA(_Ragged):
     waiting_peers = ("torch", "sdpa")
     shapes = [
         Shape(batch=8, width=128, heads=4, longest=64, small=True),
-        Shape(batch=64, width=1024, heads=16, longest=64, launch_bound=True),
-        *(Shape(batch=64, width=1024, heads=h, longest=n) for h, n in ((32, 128), (16, 256), (4, 256))),
+        *(
+            Shape(batch=64, width=1024, heads=heads, longest=longest, launch_bound=True)
+            for heads, longest in ((16, 64), (32, 128), (16, 256), (4, 256), (2, 256))
+        ),
     ]
     full_grid = grid(
         batch=[64],

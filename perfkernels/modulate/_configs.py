@@ -47,7 +47,7 @@ _HOPPER_NORM_BACKWARD = {
 def forward_tile(target: Target, dim: int, norm: bool) -> Tile:
     if not target.hopper or dim <= 128:
         return _portable_tile(dim, norm)
-    return for_width(_HOPPER_NORM_FORWARD, dim) if norm and dim <= WIDEST_ROW else Tile(16, 128, 8)
+    return for_width(_HOPPER_NORM_FORWARD, dim) if norm and dim <= WIDEST_ROW else Tile(32, 128, 8)
 
 
 def backward_tile(target: Target, dim: int, norm: bool) -> Tile:

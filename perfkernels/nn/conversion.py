@@ -13,7 +13,7 @@ from perfkernels._runtime.modules import has_hooks
 from perfkernels.nn.composite_mha import CompositeMHA
 from perfkernels.nn.switchback_linear import SwitchBackLinear
 
-# Below this width, quantizing the activations costs more than int8 saves.
+# Below this width, a step gains little from int8, and loses unless it has many thousands of rows.
 MIN_FEATURES = 1024
 
 

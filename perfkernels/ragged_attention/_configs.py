@@ -56,10 +56,6 @@ def key_gradients_tile(target: Target, dim: int, itemsize: int) -> Tile:
     return _choose(_KEY_GRADIENTS, target, dim, itemsize)
 
 
-def precision(itemsize: int) -> str:
-    return "ieee"
-
-
 def portable_tile(dim: int, itemsize: int) -> Tile:
     if itemsize == 4:
         return Tile(32, 32, 4, 2, 128, 64 if dim <= 64 else 32)

@@ -19,6 +19,8 @@ SIZES = [
 ]  # fmt: skip
 LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
+# For fp32: three TF32 products, which are as accurate as one in fp32.
+PRECISION = tl.constexpr("tf32x3")
 
 
 @triton.jit
@@ -137,7 +139,7 @@ def _store(span, left, tile, DIM: tl.constexpr):
 
 
 @triton.jit
-def _products(held, a, b, B_ROWS: tl.constexpr, DIM: tl.constexpr, PRECISION: tl.constexpr):
+def _products(held, a, b, B_ROWS: tl.constexpr, DIM: tl.constexpr):
     """a · bᵀ of two spans. `held` is the first piece of `a`."""
     A_ROWS: tl.constexpr = held.shape[0]
     BLOCK_D: tl.constexpr = held.shape[1]
@@ -191,7 +193,7 @@ def attention_forward(
     sequences: tl.int32, tokens: tl.int32, key_tokens: tl.int32, scale, q_token: tl.int32, q_head: tl.int64,
     k_token: tl.int32, k_head: tl.int64, v_token: tl.int32, v_head: tl.int64,
     HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
-    PRECISION: tl.constexpr, EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M queries of one head of one sequence.
@@ -222,7 +224,7 @@ def attention_forward(
     total = tl.zeros((BLOCK_M,), tl.float32)
     y = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
     for first_key in tl.range(0, keys, BLOCK_N, num_stages=STAGES):
-        scores = _products(held, q, _skip(k, first_key), BLOCK_N, DIM, PRECISION)
+        scores = _products(held, q, _skip(k, first_key), BLOCK_N, DIM)
         scores = _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL)
         previous, highest = highest, tl.maximum(highest, tl.max(scores, 1) * (scale * LOG2_E))
         shift = highest
@@ -249,7 +251,7 @@ def query_gradient(
     k_token: tl.int32, k_head: tl.int64, v_token: tl.int32, v_head: tl.int64,
     dy_token: tl.int32, dy_head: tl.int64,
     HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
-    PRECISION: tl.constexpr, EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M queries of one head of one sequence.
@@ -289,8 +291,8 @@ def query_gradient(
 
     dq = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
     for first_key in tl.range(0, keys, BLOCK_N, num_stages=STAGES):
-        scores = _products(held_q, q, _skip(k, first_key), BLOCK_N, DIM, PRECISION)
-        dweights = _products(held_dy, dy, _skip(v, first_key), BLOCK_N, DIM, PRECISION)
+        scores = _products(held_q, q, _skip(k, first_key), BLOCK_N, DIM)
+        dweights = _products(held_dy, dy, _skip(v, first_key), BLOCK_N, DIM)
         scores = _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL)
         dscores = tl.exp2(scores * (scale * LOG2_E) - lse[:, None]) * (dweights - delta[:, None])
         columns = _load(_skip(k, first_key), left, BLOCK_N, BLOCK_C, DIM)
@@ -305,7 +307,7 @@ def key_gradients(
     k_token: tl.int32, k_head: tl.int64, v_token: tl.int32, v_head: tl.int64,
     dy_token: tl.int32, dy_head: tl.int64,
     HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
-    PRECISION: tl.constexpr, EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M keys of one head of one sequence, and works on transposed scores.
@@ -341,9 +343,9 @@ def key_gradients(
     for first_row in tl.range(0, rows, BLOCK_N, num_stages=STAGES):
         row = first_row + tl.arange(0, BLOCK_N)
         lse = tl.load(lse_ptr + head * tokens + start + row, row < rows, 0.0)
-        scores = _products(held_k, k, _skip(q, first_row), BLOCK_N, DIM, PRECISION)
+        scores = _products(held_k, k, _skip(q, first_row), BLOCK_N, DIM)
         if dk_ptr is not None:
-            dweights = _products(held_v, v, _skip(dy, first_row), BLOCK_N, DIM, PRECISION)
+            dweights = _products(held_v, v, _skip(dy, first_row), BLOCK_N, DIM)
         if mask_ptr is not None:
             scores += bias[:, None]
         if CAUSAL:

@@ -125,7 +125,7 @@ def attention_forward_hopper(
     sequences: gl.int32, tokens: gl.int32, key_tokens: gl.int32, scale, q_token: gl.int32, q_head: gl.int64,
     k_token: gl.int32, k_head: gl.int64, v_token: gl.int32, v_head: gl.int64,
     HEADS: gl.constexpr, DIM: gl.constexpr, ALIGN: gl.constexpr, PACKED: gl.constexpr, CAUSAL: gl.constexpr,
-    PRECISION: gl.constexpr, EARLY: gl.constexpr, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr,
+    EARLY: gl.constexpr, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr,
     BLOCK_D: gl.constexpr, BLOCK_C: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M queries of one head of one sequence.

@@ -128,7 +128,6 @@ def _launch(
         ALIGN=align,
         PACKED=not strides,
         CAUSAL=problem.causal,
-        PRECISION=_configs.precision(problem.dtype.itemsize),
         EARLY=target_of(problem.device).has_hopper_features,
         BLOCK_M=tile.rows,
         BLOCK_N=tile.step,
