@@ -41,5 +41,10 @@ def tile(kernel: str, target: Target, padded_dim: int, itemsize: int) -> Tile:
     return _HOPPER[kernel] if target.hopper else Tile(64, 4, 2, 8)
 
 
+def fp32_precision(target: Target, padded_dim: int) -> str:
+    """Three TF32 products are as accurate as one in fp32, but hold the state twice in shared memory."""
+    return "tf32x3" if target.hopper or padded_dim <= 64 else "ieee"
+
+
 def sums_tile() -> Tile:
     return Tile(64, 4, 3, 4)

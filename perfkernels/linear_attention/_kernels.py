@@ -22,7 +22,6 @@ _SIZES = [
 # Lifts shares clear of fp16's subnormals, where a rarely active key channel would lose its gradient.
 _LIFT = tl.constexpr(2.0**15)
 _FP16_MAX = tl.constexpr(65504.0)
-FP32_PRECISION = tl.constexpr("tf32x3")
 
 
 @triton.jit
@@ -86,9 +85,9 @@ def _split(matrix, dtype: tl.constexpr, PAD: tl.constexpr):
 
 
 @triton.jit
-def _times(tile, high, low):
+def _times(tile, high, low, PRECISION: tl.constexpr):
     if tile.dtype == tl.float32:
-        return tl.dot(tile, high, input_precision=FP32_PRECISION)
+        return tl.dot(tile, high, input_precision=PRECISION)
     else:
         return tl.dot(tile, high, tl.dot(tile, low))
 
@@ -100,7 +99,7 @@ def state_partials(
     k_batch: tl.int64, k_token: tl.int64, k_head: tl.int64,
     v_batch: tl.int64, v_token: tl.int64, v_head: tl.int64,
     HEADS: tl.constexpr, DIM: tl.constexpr, PAD: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One program reads its chunk of k and v once, and writes their `relu(k)ᵀ v` and `Σ relu(k)`."""
     batch, chunk, first, count, head, lane = _locate(tokens, chunks, chunk_tokens, HEADS, PAD, WIDTH)
@@ -115,8 +114,8 @@ def state_partials(
         inside = (token < count - start) & live[None, :]
         k = _relu(tl.load(k_ptr + start * k_token * ALIGN, inside, 0.0).T)
         v = tl.load(v_ptr + start * v_token * ALIGN, inside, 0.0)
-        sums = tl.dot(k, v, sums, input_precision=FP32_PRECISION)
-        mass = tl.dot(k, ones, mass, input_precision=FP32_PRECISION)
+        sums = tl.dot(k, v, sums, input_precision=PRECISION)
+        mass = tl.dot(k, ones, mass, input_precision=PRECISION)
     tl.store(matrix, sums, diagonal)
     tl.store(vector, tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, mass, 0.0), 1), live)
 
@@ -189,7 +188,7 @@ def mix(
     tokens: tl.int64, chunks: tl.int32, chunk_tokens: tl.int32,
     q_batch: tl.int64, q_token: tl.int64, q_head: tl.int64, out_token: tl.int64, eps: tl.float32,
     HEADS: tl.constexpr, DIM: tl.constexpr, PAD: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One program reads its chunk of q once, and writes it of the output, which may be q itself."""
     batch, _, first, count, head, lane = _locate(tokens, chunks, chunk_tokens, HEADS, PAD, WIDTH)
@@ -203,7 +202,7 @@ def mix(
         inside = (token < count - start) & live
         q = _relu(tl.load(q_ptr + start * q_token * ALIGN, inside, 0.0))
         total = tl.sum(_by_head(q.to(tl.float32) * mass[None, :], PAD), 2, keep_dims=True)
-        out = _by_head(_times(q, high, low), PAD) * (unit * _reciprocal(total + eps))
+        out = _by_head(_times(q, high, low, PRECISION), PAD) * (unit * _reciprocal(total + eps))
         tl.store(out_ptr + start * out_token * ALIGN, out.reshape(BLOCK_T, WIDTH), inside)
 
 
@@ -214,7 +213,7 @@ def query_gradient(
     q_batch: tl.int64, q_token: tl.int64, q_head: tl.int64,
     dout_batch: tl.int64, dout_token: tl.int64, dout_head: tl.int64, out_token: tl.int64, eps: tl.float32,
     HEADS: tl.constexpr, DIM: tl.constexpr, PAD: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One program reads its chunk of q and dout once, and writes it of dq, which may be dout itself.
 
@@ -236,7 +235,7 @@ def query_gradient(
         q = _relu(tl.load(q_ptr + start * q_token * ALIGN, inside, 0.0).to(tl.float32))
         dout = tl.load(dout_ptr + start * dout_token * ALIGN, inside, 0.0)
         # Adding nothing ties q to the product's layout. Otherwise Triton works on it twice, in two layouts.
-        dshares = _times(dout, high.T, low.T)
+        dshares = _times(dout, high.T, low.T, PRECISION)
         weights = _by_head(tl.fma(dshares, 0.0, q) * mass[None, :], PAD)
         scale = _reciprocal(tl.sum(weights, 2, keep_dims=True) + eps)
         shares = weights * (scale * _LIFT)
@@ -247,7 +246,7 @@ def query_gradient(
         tl.store(dq_ptr + start * out_token * ALIGN, dq, inside)
         shares = shares.reshape(BLOCK_T, WIDTH)
         rounded = shares.to(dtype)
-        dmeans = tl.dot(dout.T, rounded, dmeans, input_precision=FP32_PRECISION)
+        dmeans = tl.dot(dout.T, rounded, dmeans, input_precision=PRECISION)
         if dtype != tl.float32:
             dmeans = tl.dot(dout.T, (shares - rounded.to(tl.float32)).to(dtype), dmeans)
     matrix, diagonal, vector, channels = _state_places(partials_ptr, chunk, head, lane, HEADS, DIM)
@@ -262,7 +261,7 @@ def key_value_gradient(
     k_batch: tl.int64, k_token: tl.int64, k_head: tl.int64,
     v_batch: tl.int64, v_token: tl.int64, v_head: tl.int64, out_token: tl.int64,
     HEADS: tl.constexpr, DIM: tl.constexpr, PAD: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One program reads its chunk of k and v once, and writes it of dk, dv or both."""
     batch, _, first, count, head, lane = _locate(tokens, chunks, chunk_tokens, HEADS, PAD, WIDTH)
@@ -282,10 +281,10 @@ def key_value_gradient(
         inside = (token < count - start) & live
         k = _relu(tl.load(k_ptr + start * k_token * ALIGN, inside, 0.0))
         if dv_ptr is not None:
-            tl.store(dv_ptr + out + start * out_token * ALIGN, _times(k, high, low) * unit, inside)
+            tl.store(dv_ptr + out + start * out_token * ALIGN, _times(k, high, low, PRECISION) * unit, inside)
         if dk_ptr is not None:
             v = tl.load(v_ptr + start * v_token * ALIGN, inside, 0.0)
-            dk = (_times(v, high.T, low.T) * unit + offset).to(k.dtype)
+            dk = (_times(v, high.T, low.T, PRECISION) * unit + offset).to(k.dtype)
             tl.store(dk_ptr + out + start * out_token * ALIGN, tl.where(k == 0, 0.0, dk), inside)
 
 

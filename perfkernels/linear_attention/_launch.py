@@ -140,6 +140,7 @@ def _plan(
         ALIGN=align,
         BLOCK_T=tile.tokens,
         STAGES=tile.stages,
+        PRECISION=_configs.fp32_precision(target, pad),
     )
     return launch, (batch, chunks, heads, dim + 1, dim)
 

@@ -49,7 +49,7 @@ def test_matches_float64(dtype, shape, each_path):
 
 
 @pytest.mark.parametrize("head_dim", [8, 21, 48, 128])
-def test_other_head_sizes(head_dim):
+def test_other_head_sizes(head_dim, each_path):
     check(inputs(1, 40, 2, head_dim))
 
 
