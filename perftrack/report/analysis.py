@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from perftrack.report.changes import Change, PlatformEvent, Policy, find_changes, platform_events, traced_rows
 from perftrack.report.current import Reading, read_current
+from perftrack.report.drift import machine_noise
 from perftrack.report.model import Point, Records, SeriesKey, State, Track
 from perftrack.report.parallel import parallel_map
 from perftrack.report.steps import Fit, Partition, fit_series
@@ -49,10 +50,16 @@ def analyse(
     partition: Partition,
     read_records: Callable[[Collection[Point]], Records],
 ) -> Analysis:
+    timings = [key for key in series if key.benchmark.timed]
+    noises = {
+        wall: machine_noise(track, [key.row for key in timings if key.benchmark.wall == wall])
+        for wall in (False, True)
+    }
+
     def fit(row: int) -> Fit:
         spreads, timed = track.high[row] - track.low[row], series[row].benchmark.timed
-        threshold = policies[row].threshold
-        return fit_series(track.value[row], spreads, track.launches[row], timed, threshold, partition)
+        threshold, noise = policies[row].threshold, noises[series[row].benchmark.wall] if timed else 0.0
+        return fit_series(track.value[row], spreads, track.launches[row], timed, threshold, partition, noise)
 
     fits = list(parallel_map(fit, range(len(series))))
     points = {point for key in series if (point := track.latest(key.row))}

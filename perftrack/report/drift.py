@@ -9,7 +9,7 @@ import numpy as np
 from perftrack.report.model import Floats, Integers, SeriesKey, Track
 from perftrack.report.steps import Level, Step
 
-_WINDOW = 9
+_WINDOW, _NOISE_WINDOW = 9, 30
 _LEAST_CROWD, _CROWD_SHARE = 5, 0.8
 # A larger move of every series is likelier to come from a commit, and too costly to overlook.
 _LARGEST_CROWD_SHIFT = math.log(1.25)
@@ -60,6 +60,19 @@ class DriftGauge:
         if alike < _CROWD_SHARE * len(shifts) or abs(common) > _LARGEST_CROWD_SHIFT:
             return Drift()
         return Drift(common, "nearly all other series")
+
+
+def machine_noise(track: Track, rows: Sequence[int]) -> float:
+    """The standard deviation of these timings, from their scatter between commits with the same kernels."""
+    values, launches = track.value[rows, -_NOISE_WINDOW:], track.launches[rows, -_NOISE_WINDOW:]
+    deviations = []
+    for old, new, same in zip(values.T, values.T[1:], launches.T == np.roll(launches, -1, 1).T, strict=False):
+        known = same & (old > 0) & (new > 0)
+        if known.sum() >= _LEAST_CROWD:
+            shifts = np.log(new[known] / old[known])
+            deviations += np.abs(shifts - np.median(shifts)).tolist()
+    # A high quantile, since a noisy host has heavy tails. The divisor is its value for unit noise.
+    return float(np.quantile(deviations, 0.8)) / 1.81 if deviations else 0.0
 
 
 def _sample(level: Level) -> Integers:

@@ -19,6 +19,8 @@ _SIGNIFICANT, _SIGNIFICANT_WITH_CAUSE = 5.0, 3.0
 _LEAST_NOISE = 0.001
 # So few points cannot tell their own noise from a step. Timings then get that of a 4 µs kernel.
 _FEW_POINTS, _ASSUMED_NOISE = 4, 0.02
+# Up to here a series is held to be at least as noisy as the machine's other timings.
+_TOO_FEW_TO_TRUST = 8
 _SHORT_HISTORY = 30
 _LARGEST_OUTLIER = math.log(1.25)
 # A boundary stays plausible while its log likelihood is within this of the fitted one's.
@@ -55,7 +57,13 @@ class Fit:
 
 
 def fit_series(
-    values: Floats, spreads: Floats, launches: Integers, timed: bool, threshold: float, partition: Partition
+    values: Floats,
+    spreads: Floats,
+    launches: Integers,
+    timed: bool,
+    threshold: float,
+    partition: Partition,
+    machine_noise: float = 0.0,
 ) -> Fit:
     """`values` has NaN for gaps, and `spreads` is the width of each one's 99% interval, where known."""
     columns = np.flatnonzero(~np.isnan(values))
@@ -65,6 +73,8 @@ def fit_series(
     y = np.log(values) if values.min() > 0 else values / (np.abs(values).max() or 1.0)
     least = math.log1p(threshold)
     noise = _noise(y, spreads[columns] / np.where(values > 0, values, np.inf), timed)
+    if len(y) <= _TOO_FEW_TO_TRUST:
+        noise = max(noise, machine_noise)
     if timed:
         y = _without_outliers(y, launches, noise)
     edges = [0, len(y)]

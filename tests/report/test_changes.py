@@ -44,6 +44,21 @@ def test_steps_in_short_series(values, timed, ranges):
     assert [(step.before, step.after) for step in fit.steps] == ranges
 
 
+def test_three_commits_on_a_noisy_machine_show_only_the_real_step(tmp_path):
+    shapes, generator = [f"size={size}" for size in range(30)], np.random.default_rng(0)
+    project = MadeUp(tmp_path, ["Commit"] * 3, {"suite.Add.time_step": shapes})
+    for n in range(3):
+        values = np.exp(generator.normal(0, 0.12, len(shapes)))
+        values[7] *= 5 if n == 2 else 1
+        found = {
+            ("suite.Add.time_step", s): Measured(v) for s, v in zip(shapes, values.tolist(), strict=True)
+        }
+        project.record(n, found)
+    project.publish()
+    with (project.html / "changes.csv").open(newline="") as stream:
+        assert [(row["shape"], row["kind"]) for row in csv.DictReader(stream)] == [("size=7", "regression")]
+
+
 FLAT, STEP, BUMP = [1.0] * 12, [1.0] * 6 + [1.1] * 6, [1.0] * 4 + [1.1] * 4 + [1.0] * 4
 # By machine: the values, the peer's, whether the kernel changes with the value, and what the second run has.
 SCENARIOS = {
