@@ -88,21 +88,20 @@ class _Layer(torch.autograd.Function):
         x, qkv_weight, proj_weight, q, kv, state, mixed, *marks = ctx.saved_tensors
         if not torch.compiler.is_compiling():
             ctx.maybe_clear_saved_tensors()  # unless the graph is retained, each `del` below frees
-        wants_x, wants_qkv_weight, wants_qkv_bias, wants_proj_weight, wants_proj_bias = ctx.needs_input_grad[
-            :5
-        ]
+        wants_x, wants_qkv_weight, wants_qkv_bias = ctx.needs_input_grad[:3]
+        wants_proj_weight, wants_proj_bias = ctx.needs_input_grad[3:5]
         dx = dqkv_weight = dqkv_bias = dproj_weight = dproj_bias = None
         width = x.shape[2]
 
         dy = dy.reshape(-1, width)
         if marks:
-            dy, sums = _unclip(dy, marks.pop())
+            dy, sums = _unclip(dy, marks[0])
             dproj_bias = sums if wants_proj_bias else None
         elif wants_proj_bias:
             dproj_bias = _column_sums(dy)
         if wants_proj_weight:
             dproj_weight = dy.t() @ mixed.reshape(-1, width)
-        del mixed
+        del mixed, marks
 
         if wants_x or wants_qkv_weight or wants_qkv_bias:
             dq, dstate = _query_gradient(dy, proj_weight, q, state, ctx.eps)
