@@ -19,7 +19,7 @@ from perftrack.asv_plugin import benchmark_types
 from perftrack.asv_plugin.benchmark_types import DeviceTime, OnDevice
 from perftrack.benchmark import KernelBenchmark, require
 from perftrack.measure.device import current_device, gpu_uuid
-from perftrack.measure.state import clean_slate
+from perftrack.measure.state import clean_slate, load_compiler
 from perftrack.measure.timers import Timer, take_samples
 from perftrack.measure.trace import trace_kernels
 from perftrack.peers import PeerRequest, measure_peers
@@ -49,6 +49,7 @@ def run(arguments: list[str], cwd: str) -> None:
 
 def peers(benchmark_dir: str, benchmark_ids: list[str]) -> list[dict[str, Any]]:
     """The peers' side of some series of one class and one shape."""
+    load_compiler()
     loaded = [_load(benchmark_dir, benchmark_id) for benchmark_id in benchmark_ids]
     if loaded[0].kernel_benchmark is None:
         return [{} for _ in loaded]

@@ -13,7 +13,7 @@ from perftrack.bench.rows import Row
 from perftrack.errors import PerftrackError, ToleranceError
 from perftrack.measure.ceilings import measure_ceilings
 from perftrack.measure.device import identify
-from perftrack.measure.state import clean_slate
+from perftrack.measure.state import clean_slate, load_compiler
 from perftrack.progress import with_progress
 from perftrack.store.files import write_atomic
 from perftrack.worker import isolation
@@ -33,6 +33,7 @@ def _run_cases(
     project: Project, family: str, arguments: Sequence[str], jsonl: Path | None, csv: Path | None
 ) -> bool:
     sweep = plan_sweep(kernel_classes(str(project.benchmark_dir)), family, arguments)
+    load_compiler()
     identity, ceilings = identify(), measure_ceilings()
     copy_rate = ceilings.copy_bytes_per_second / 1e9
     print(f"{identity.model}, torch {identity.torch}, Triton {identity.triton}; copy {copy_rate:.0f} GB/s")

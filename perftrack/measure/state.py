@@ -1,7 +1,9 @@
 """Keeps one series from changing the next one in the same process."""
 
 import contextlib
+import functools
 import gc
+import importlib
 import os
 from collections.abc import Iterator
 
@@ -15,6 +17,21 @@ def seed() -> None:
     torch.default_generator.manual_seed(0)
     if on_gpu():
         torch.cuda.manual_seed(0)
+
+
+@functools.cache
+def load_compiler() -> None:
+    """Import torch's compiler, and hide all that exists from the garbage collector. Call it before inputs.
+
+    Every peak starts with a collection, which would otherwise spend a third of a second on torch's objects.
+    """
+    if not on_gpu():
+        return  # too few shapes run to repay the import
+    for module in ("torch._dynamo", "torch._inductor.compile_fx", "torch._inductor.codegen.triton"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    gc.collect()
+    gc.freeze()
 
 
 @contextlib.contextmanager
