@@ -38,9 +38,10 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
     return y
 
 
-def gelu_backward(dy: Tensor, x: Tensor, approximate: str) -> Tensor:
-    dx = empty_result(dy)
-    _elements_launch(x.numel(), approximate)(x.contiguous(), dy.contiguous(), dx)
+def gelu_backward(dy: Tensor, x: Tensor, approximate: str, overwrite: bool) -> Tensor:
+    dy = dy.contiguous()
+    dx = dy if overwrite else empty_result(dy)
+    _elements_launch(x.numel(), approximate)(x.contiguous(), dy, dx)
     return dx
 
 
@@ -64,11 +65,11 @@ def gelu_quantize_into(y: Tensor | None, x: Tensor, approximate: str) -> tuple[T
 def gelu_backward_quantize(
     dy: Tensor, x: Tensor, approximate: str, overwrite: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if x.shape[1] > WIDEST_ROW:
+        dx = gelu_backward(dy, x, approximate, overwrite)
+        return *quantize_rows(dx, True), dx
     dy, x = dy.contiguous(), x.contiguous()
     dx = dy if overwrite else empty_result(dy)
-    if x.shape[1] > WIDEST_ROW:
-        _elements_launch(x.numel(), approximate)(x, dy, dx)
-        return *quantize_rows(dx, True), dx
     codes = x.view(torch.int8)[:, : x.shape[1]] if overwrite else empty_codes(x)
     state = empty_state(x, ROWWISE)
     launch = _rows_launch(x.device, x.shape, approximate, True, codes.stride(0))

@@ -53,4 +53,4 @@ class _Gelu(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return gelu_backward(dy, ctx.saved_tensors[0], ctx.approximate), None
+        return gelu_backward(dy, ctx.saved_tensors[0], ctx.approximate, False), None

@@ -10,7 +10,8 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
     return torch.nn.functional.gelu(x, approximate=approximate).contiguous()
 
 
-def gelu_backward(dy: Tensor, x: Tensor, approximate: str) -> Tensor:
+def gelu_backward(dy: Tensor, x: Tensor, approximate: str, overwrite: bool) -> Tensor:
+    """With `overwrite`, the result may take the place of dy. Not in a traced call, which must not alias."""
     return torch.ops.aten.gelu_backward(dy, x, approximate=approximate).contiguous()
 
 
@@ -23,9 +24,6 @@ def gelu_quantize(x: Tensor, approximate: str, keep: bool) -> tuple[Tensor, Tens
 def gelu_backward_quantize(
     dy: Tensor, x: Tensor, approximate: str, overwrite: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The codes, the state and the column sums of dx, and dx itself.
-
-    With `overwrite`, results may take the place of dy and x. Not in a traced call, which must not alias.
-    """
-    dx = gelu_backward(dy.float(), x.float(), approximate)
+    """The codes, the state and the column sums of dx, and dx itself. `overwrite` gives up x as well as dy."""
+    dx = gelu_backward(dy.float(), x.float(), approximate, overwrite)
     return *quantize_rows(dx, True), dx.to(x.dtype)

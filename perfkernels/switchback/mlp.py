@@ -9,6 +9,7 @@ from perfkernels._runtime.autograd import first_order_only
 from perfkernels._runtime.backend import is_traced, uses_triton
 from perfkernels.activation.ops import (
     check_approximate,
+    gelu_backward,
     gelu_backward_quantize,
     gelu_forward,
     gelu_quantize,
@@ -67,14 +68,14 @@ class _Mlp(torch.autograd.Function):
             out, second_state = project(codes, state, second, dtype)
         weights = first.weight, first_state, second.weight, second_state
         ctx.save_for_backward(*kept, hidden, activation if keep_activation else None, *weights)
-        ctx.settings = approximate, x.dtype, first.vector_wise, second.vector_wise
+        ctx.settings = approximate, x.dtype, first.vector_wise, second.vector_wise, second.mem_efficient
         return out
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, x_state, hidden, activation, weight1, state1, weight2, state2 = ctx.saved_tensors
-        approximate, x_dtype, vector_wise1, vector_wise2 = ctx.settings
+        approximate, x_dtype, vector_wise1, vector_wise2, mem_efficient = ctx.settings
         wants = ctx.needs_input_grad
         eager = not is_traced(dy, hidden)
         if eager:
@@ -88,9 +89,14 @@ class _Mlp(torch.autograd.Function):
         codes, state, dbias2 = quantize_rows(dy, wants[11])
         dhidden = input_gradient(codes, state, weight2, state2, vector_wise2, dy.dtype)
         del codes
-        last_use = eager and not torch._C._autograd._get_current_graph_task_keep_graph()
-        codes, state, dbias1, dhidden = gelu_backward_quantize(dhidden, hidden, approximate, last_use)
-        del hidden
+        if mem_efficient:  # one more pass, so that the codes are made after `hidden` is freed
+            dhidden = gelu_backward(dhidden, hidden, approximate, eager)
+            del hidden
+            codes, state, dbias1 = quantize_rows(dhidden, True)
+        else:
+            last_use = eager and not torch._C._autograd._get_current_graph_task_keep_graph()
+            codes, state, dbias1, dhidden = gelu_backward_quantize(dhidden, hidden, approximate, last_use)
+            del hidden
         if wants[4]:
             dweight1 = weight_gradient([dhidden], x, x_state, weight1.dtype)
         del dhidden

@@ -33,7 +33,7 @@ def searches() -> Iterator[Search]:
         blocks,
         4096,
         6,
-        lambda x, dy, _: activation.gelu_backward(dy, x, "none"),
+        lambda x, dy, _: activation.gelu_backward(dy, x, "none", False),
     )
     for dim in (4 * dim for dim in _DIMS):
         chooser = "activation._configs.row_chunks"

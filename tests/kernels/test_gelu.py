@@ -94,7 +94,7 @@ def test_torch_compile_and_opcheck():
     check(randn(5, 33), "tanh", torch.compile(gelu, fullgraph=True, backend=COMPILE_BACKEND))
     x, registered = randn(3, 40), torch.ops.perfkernels
     torch.library.opcheck(registered.gelu, (x, "none"))
-    torch.library.opcheck(registered.gelu_backward, (x, x, "none"))
+    torch.library.opcheck(registered.gelu_backward, (x, x, "none", False))
     torch.library.opcheck(registered.gelu_quantize, (x, "tanh", False))
     torch.library.opcheck(registered.gelu_backward_quantize, (x, x, "tanh", False))
 
