@@ -27,7 +27,8 @@ import importlib.util; print(os.path.dirname(os.path.dirname(importlib.util.find
         local tool version
         for tool in asv:asv ruff:ruff mypy:mypy import-linter:lint-imports; do
             [ ! -e ".venv/bin/${tool#*:}" ] || continue
-            version=$($python -m pip show "${tool%:*}" 2> /dev/null | sed -n 's/^Version: //p') || continue
+            version=$($python -m pip show "${tool%:*}" 2> /dev/null | sed -n 's/^Version: //p') || true
+            [ -n "$version" ] || continue
             $python -m pip install --quiet --ignore-installed --no-deps "${tool%:*}==$version"
         done
         cp pyproject.toml "$stamp"
