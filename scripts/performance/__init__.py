@@ -1,0 +1,1 @@
+"""Writes the tables of docs/performance.md and the README from recorded results."""
