@@ -1,0 +1,1 @@
+reportData("nvidia-h100-80gb-hbm3-10b892/quantize-quantizerowwise-time-wall-forward-04b2e8",[{"value":[NaN,NaN,NaN,NaN,NaN,NaN,NaN,NaN,NaN,NaN,NaN,NaN],"below":0,"above":0,"state":3,"run":-1,"note":-1,"peers":[],"changes":[],"now":{"state":3,"value":null,"note":"","commit":null,"peers":[],"unsupported":[],"bestPeer":null,"speedup":null,"share":null,"roof":null}}]);

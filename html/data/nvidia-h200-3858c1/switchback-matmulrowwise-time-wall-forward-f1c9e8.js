@@ -1,0 +1,1 @@
+reportData("nvidia-h200-3858c1/switchback-matmulrowwise-time-wall-forward-f1c9e8",[{"value":[NaN],"below":0,"above":0,"state":3,"run":-1,"note":-1,"peers":[],"changes":[],"now":{"state":3,"value":null,"note":"","commit":null,"peers":[],"unsupported":[],"bestPeer":null,"speedup":null,"share":null,"roof":null}}]);

@@ -1,0 +1,1 @@
+reportData("nvidia-h200-3858c1/timeline",{"commits":[{"hash":"910fd674","subject":"Keep torch's compiler out of the collection before each peak","author":"Perfkernels maintainers","date":"2026-12-25 09:28","position":62}],"runs":["card 7cc95e05, driver 580.178.04, torch 2.11.0+cu130, triton 3.6.0, python 3.12.3"],"notes":[],"events":[]});
