@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from perftrack.report.current import Reading
+from perftrack.report.model import State
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,10 @@ class Standing:
 
 
 def rows_by_kernel(readings: Sequence[Reading]) -> dict[str, list[Row]]:
-    """Memory and error join the timing of the same call. A series that joins none has a row of its own."""
+    """Memory and error join the timing of the same call. A series that joins none has a row of its own.
+
+    Kernels that this card has never run come last.
+    """
     by_name = {(reading.key.benchmark.name, reading.key.values): reading for reading in readings}
 
     def sibling(reading: Reading, method: str) -> Reading | None:
@@ -52,7 +56,8 @@ def rows_by_kernel(readings: Sequence[Reading]) -> dict[str, list[Row]]:
     kernels = defaultdict(list)
     for row in rows:
         kernels[row.main.key.benchmark.kernel].append(row)
-    return dict(sorted(kernels.items()))
+    untried = {name: all(row.main.state == State.UNMEASURED for row in own) for name, own in kernels.items()}
+    return {name: kernels[name] for name in sorted(kernels, key=lambda name: (untried[name], name))}
 
 
 def standing(readings: Sequence[Reading]) -> Standing | None:
