@@ -8,6 +8,7 @@ from torch.nn.functional import linear
 
 from perfkernels._runtime.backend import import_kernels, plan_cache, target_of
 from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, unit_stride
+from perfkernels._runtime.linear import linear_into
 from perfkernels.linear_attention import _configs, _launch
 from perfkernels.quantize._launch import add_partials
 
@@ -37,7 +38,8 @@ def forward(
     clips = x.dtype == torch.float16
     attend = attend_in_epilogues if _suits_epilogues(x, heads) else attend_between_matmuls
     mixed, bounds, saved = attend(x.contiguous(), qkv_weight, qkv_bias, heads, eps, clips, training)
-    y = _project(mixed, proj_weight, proj_bias)
+    y = torch.empty_like(mixed)  # `linear` returns a view, which the caller could not change in place
+    linear_into(y.flatten(0, 1), mixed.flatten(0, 1), proj_weight, proj_bias)
     marks = empty_marks(x) if clips and training else None
     if bounds is not None:
         clip = _plan_clip(x.device, batch * tokens, width, len(bounds))
@@ -45,16 +47,6 @@ def forward(
             y, proj_weight.contiguous(), None if proj_bias is None else proj_bias.contiguous(), bounds, marks
         )
     return [y, *saved, mixed, *([] if marks is None else [marks])] if training else [y]
-
-
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear` returns a view, which autograd would not let the caller change in place."""
-    y = torch.empty_like(x)
-    if bias is None:
-        torch.mm(x.flatten(0, 1), weight.t(), out=y.flatten(0, 1))
-    else:
-        torch.addmm(bias, x.flatten(0, 1), weight.t(), out=y.flatten(0, 1))
-    return y
 
 
 def empty_results(x: Tensor, heads: int, training: bool) -> list[Tensor]:

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfkernels._runtime.autocast import autocast
 from perfkernels._runtime.autograd import first_order_only
 from perfkernels._runtime.checks import check_tensor
+from perfkernels._runtime.dispatch import primitive
 from perfkernels.linear_attention import _launch_layer
-from perfkernels.linear_attention.ops import autocast, traceable
 
 
 def lite_mla(
@@ -46,22 +47,32 @@ def _parameter(name: str, value: Tensor | None, shape: tuple[int, ...], x: Tenso
     return value
 
 
-_forward: Any = traceable(
-    "lite_mla", _launch_layer.forward, lambda x, *rest: _launch_layer.empty_results(x, rest[-3], rest[-1])
+_forward: Any = primitive(
+    "lite_mla",
+    _launch_layer.forward,
+    None,
+    lambda x, *rest: _launch_layer.empty_results(x, rest[-3], rest[-1]),
 )
-_unclip = traceable(
-    "lite_mla_unclip", _launch_layer.unclip, lambda dy, _: (dy.new_empty(dy.shape), dy.new_empty(dy.shape[1]))
+_unclip = primitive(
+    "lite_mla_unclip",
+    _launch_layer.unclip,
+    None,
+    lambda dy, *_: (dy.new_empty(dy.shape), dy.new_empty(dy.shape[1])),
 )
-_column_sums = traceable(
-    "lite_mla_bias_gradient", _launch_layer.column_sums, lambda dy: dy.new_empty(dy.shape[1])
+_column_sums = primitive(
+    "lite_mla_bias_gradient", _launch_layer.column_sums, None, lambda dy: dy.new_empty(dy.shape[1])
 )
-_query_gradient = traceable(
+_query_gradient = primitive(
     "lite_mla_query_gradient",
     _launch_layer.query_gradient,
-    lambda dy, weight, q, state, eps: (dy.new_empty(dy.shape), state.new_empty(state.shape)),
+    None,
+    lambda dy, proj_weight, q, state, eps: (dy.new_empty(dy.shape), state.new_empty(state.shape)),
 )
-_key_value_gradient = traceable(
-    "lite_mla_key_value_gradient", _launch_layer.key_value_gradient, lambda kv, *_: kv.new_empty(kv.shape)
+_key_value_gradient = primitive(
+    "lite_mla_key_value_gradient",
+    _launch_layer.key_value_gradient,
+    None,
+    lambda kv, *_: kv.new_empty(kv.shape),
 )
 
 

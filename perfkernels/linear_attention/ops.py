@@ -1,19 +1,18 @@
 """Checks, autograd and dispatch for the attention between the projections."""
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from perfkernels._runtime.autocast import autocast
 from perfkernels._runtime.autograd import first_order_only
 from perfkernels._runtime.backend import is_traced, uses_triton
 from perfkernels._runtime.checks import check_eps, check_rank, check_tensor
+from perfkernels._runtime.dispatch import primitive
 from perfkernels.linear_attention import _launch, reference
 from perfkernels.linear_attention._configs import WIDEST_HEAD
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def relu_linear_attention(q: Tensor, k: Tensor, v: Tensor, eps: float = 1e-8) -> Tensor:
@@ -47,27 +46,8 @@ def packed_attention(qkv: Tensor, eps: float) -> Tensor:
     return _PackedAttention.apply(qkv, eps)
 
 
-def autocast(tensor: Tensor) -> Tensor:
-    """In the dtype that a matmul would run in."""
-    if tensor.is_meta or not torch.is_autocast_enabled(tensor.device.type):
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
-
-
 def runs_kernels(tensor: Tensor) -> bool:
     return uses_triton(tensor) and not torch.onnx.is_in_onnx_export() and tensor.numel() > 0
-
-
-def traceable(name: str, launch: _Function, allocate: Callable[..., Any]) -> _Function:
-    """Registers `perfkernels::name`, and calls it only where a tracer has to see it."""
-    op = torch.library.custom_op(f"perfkernels::{name}", launch, mutates_args=())
-    op.register_fake(allocate)
-
-    def dispatch(*arguments: Any) -> Any:
-        traced = is_traced(*[argument for argument in arguments if isinstance(argument, Tensor)])
-        return op(*arguments) if traced else launch(*arguments)
-
-    return dispatch  # type: ignore[return-value]
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -94,14 +74,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, eps: float) -> Tensor:
 
 
 _forward_op = torch.library.custom_op("perfkernels::linear_attention", _launch.forward, mutates_args=())
-_backward = traceable(
+_backward = primitive(
     "linear_attention_backward",
     _launch.backward,
+    None,
     lambda dout, q, k, v, state, eps: (q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)),
 )
-_packed_backward = traceable(
+_packed_backward = primitive(
     "packed_linear_attention_backward",
     _launch.packed_backward,
+    None,
     lambda dout, qkv, *_: qkv.new_empty(qkv.shape),
 )
 

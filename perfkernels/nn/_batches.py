@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nested._internal.nested_tensor import NestedTensor
 from torch.nn.functional import linear
 
+from perfkernels._runtime.linear import linear_into
+
 
 class Batch:
     """Rows that are packed already. Subclasses unpack a layout, and give results that layout again."""
@@ -64,11 +66,7 @@ class StridedBatch(Batch):
         if not tracked and x.dtype == rows.dtype == weight.dtype:
             # torch takes 1 µs for each sequence to view a buffer as nested, and 4 µs in all to allocate one.
             result = torch.empty_like(x)
-            out = _rows_of(result, *rows.shape)
-            if bias is None:
-                torch.mm(rows, weight.t(), out=out)
-            else:
-                torch.addmm(bias, rows, weight.t(), out=out)
+            linear_into(_rows_of(result, *rows.shape), rows, weight, bias)
             return result
         layout = x._nested_tensor_size(), x._nested_tensor_strides(), x._nested_tensor_storage_offsets()
         return torch._nested_view_from_buffer(linear(rows, weight, bias).view(-1), *layout)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from perfkernels._runtime.autocast import autocast_dtype
 from perfkernels._runtime.checks import FLOAT_DTYPES, check_rank, check_tensor
 from perfkernels.nn._batches import Batch, DenseBatch, as_batch
 from perfkernels.nn._padded_attention import padded_attention
@@ -147,7 +148,7 @@ class CompositeMHA(nn.MultiheadAttention):
         check_rank(name, rows, 2, 2)
         if rows.shape[1] != width:
             raise ValueError(f"{name} has {rows.shape[1]} features, but the module takes {width}")
-        if rows.dtype != weight.dtype and (rows.is_meta or not torch.is_autocast_enabled(rows.device.type)):
+        if rows.dtype != weight.dtype and autocast_dtype(rows) is None:
             raise TypeError(
                 f"{name} is {rows.dtype}, but the weights are {weight.dtype}, and autocast is off"
             )

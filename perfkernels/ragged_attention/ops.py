@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfkernels._runtime.autocast import autocast_dtype
 from perfkernels._runtime.autograd import first_order_only, quick_apply
 from perfkernels._runtime.backend import is_traced, uses_triton
 from perfkernels._runtime.checks import check_rank, check_tensor
@@ -38,8 +39,9 @@ def ragged_attention(
     check_rank("q", q, 3, 3)
     for name, tensor in (("k", k), ("v", v)):
         check_tensor(name, tensor, q.device)
-    if not q.is_meta and torch.is_autocast_enabled(q.device.type):
-        q, k, v = (tensor.to(torch.get_autocast_dtype(q.device.type)) for tensor in (q, k, v))
+    dtype = autocast_dtype(q)
+    if dtype is not None:
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     _check_operands(q, k, v)
     check_form(QUERY_NAMES, offsets, max_len, q)
     if key_offsets is None and k.shape[0] != q.shape[0]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from perfkernels._runtime.autocast import autocast_dtype
 from perfkernels._runtime.autograd import first_order_only
 from perfkernels._runtime.backend import is_traced
 from perfkernels._runtime.checks import check_rank, check_tensor
@@ -62,8 +63,9 @@ def check_layer(layer: Layer) -> None:
 
 def output_dtype(x: Tensor, layer: Layer) -> torch.dtype:
     """Weights are quantized from the dtype they have, so autocast concerns `x` alone."""
-    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
-        return torch.get_autocast_dtype(x.device.type)
+    dtype = autocast_dtype(x)
+    if dtype is not None:
+        return dtype
     if layer.state is None and x.dtype != layer.weight.dtype:
         raise TypeError(f"x is {x.dtype}, but the weight is {layer.weight.dtype}, and autocast is off")
     return x.dtype
