@@ -1,5 +1,6 @@
 """How much of a step in a timing was the machine's doing."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,10 +65,10 @@ class DriftGauge:
 
 def machine_noise(track: Track, rows: Sequence[int]) -> float:
     """The standard deviation of these timings, from their scatter between commits with the same kernels."""
-    values, launches = track.value[rows, -_NOISE_WINDOW:], track.launches[rows, -_NOISE_WINDOW:]
     deviations = []
-    for old, new, same in zip(values.T, values.T[1:], launches.T == np.roll(launches, -1, 1).T, strict=False):
-        known = same & (old > 0) & (new > 0)
+    for before, after in itertools.pairwise(range(len(track.commits))[-_NOISE_WINDOW:]):
+        old, new = track.value[rows, before], track.value[rows, after]
+        known = (track.launches[rows, before] == track.launches[rows, after]) & (old > 0) & (new > 0)
         if known.sum() >= _LEAST_CROWD:
             shifts = np.log(new[known] / old[known])
             deviations += np.abs(shifts - np.median(shifts)).tolist()
