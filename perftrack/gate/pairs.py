@@ -71,11 +71,25 @@ class PairRunner:
                 worker.submit(f"{_SERIES}:warm_up")
             for worker in workers:
                 self._card = worker.result(_START_TIMEOUT)
+            self._import_ahead(workers)
             if self._card and (state := nvml.wait_until_idle(self._card)):
                 raise PerftrackError(
                     f"The card is too busy to judge: other work keeps it {state.utilization_percent}% used."
                 )
             yield pairs
+
+    def _import_ahead(self, workers: Sequence[Worker]) -> None:
+        """Side by side, where the pairs would import one after another. The suite first, as under asv."""
+        packages = self.environments[1].checkout.packages
+        for function, arguments in (
+            ("discover", {"benchmark_dir": self.benchmark_dir}),
+            ("import_packages", {"packages": packages}),
+        ):
+            for worker in workers:
+                worker.submit(f"{_SERIES}:{function}", **arguments)
+            for worker in workers:
+                with contextlib.suppress(WorkerError):  # the series that it breaks will report it
+                    worker.result(_START_TIMEOUT)
 
     def _check_clocks(self) -> None:
         state = nvml.card_state(self._card) if self._card else None
