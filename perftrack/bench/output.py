@@ -25,7 +25,7 @@ def row_lines(row: Row, show_errors: bool) -> Iterator[str]:
     for name, seconds in row.seconds.items():
         rest = f"peak {quantity(row.peak_bytes[name], 'bytes'):>9}"
         if name == OURS:
-            rest += f"  {row.teraflops:.3g} TFLOP/s  {row.gigabytes_per_second:.0f} GB/s"
+            rest += f"  {row.teraflops:.4g} TFLOP/s  {row.gigabytes_per_second:.0f} GB/s"
             rest += f"  {row.ceiling_share:.0%} of the ceiling  error {max(row.errors.values()):.2g}"
         yield line(name, seconds, rest)
     for name, reason in row.unsupported.items():
