@@ -7,6 +7,8 @@ from perfkernels._runtime.launch import for_width, next_power_of_2
 
 # A wider row does not fit one program's registers, and is normalized in two passes.
 WIDEST_ROW = 8192
+# The tiles that add up the backward's partial sums.
+PARTIALS_HEIGHTS, PARTIALS_AREA = (8, 32, 128), 1024
 
 
 class Tile(NamedTuple):
@@ -32,14 +34,14 @@ _HOPPER_NORM_FORWARD = {
     8192: Tile(1, 8192, 8),
 }
 _HOPPER_NORM_BACKWARD = {
-    256: Tile(32, 256, 16, 1, 1),
-    512: Tile(8, 512, 4, 3, 2),
+    256: Tile(2, 256, 1, 4, 8),
+    512: Tile(4, 512, 2, 4, 2),
     1024: Tile(4, 1024, 4, 3, 2),
-    1280: Tile(2, 2048, 4, 5, 4),
+    1280: Tile(1, 2048, 4, 4, 3),
     1792: Tile(2, 2048, 4, 3, 2),
-    2048: Tile(4, 2048, 8, 3, 2),
+    2048: Tile(1, 2048, 2, 4, 2),
     3072: Tile(1, 4096, 4, 3, 2),
-    4096: Tile(2, 4096, 8, 3, 1),
+    4096: Tile(1, 4096, 4, 4, 1),
     8192: Tile(1, 8192, 8, 3, 1),
 }
 
@@ -55,12 +57,12 @@ def backward_tile(target: Target, dim: int, norm: bool) -> Tile:
         return _portable_tile(dim, norm)
     if dim <= (WIDEST_ROW if norm else 512):
         return for_width(_HOPPER_NORM_BACKWARD, dim)
-    return Tile(2, 1024, 4, stages=5 if dim % 1024 else 3, programs_per_sm=2)
+    return Tile(4, 1024, 4, stages=4, programs_per_sm=2)
 
 
-def partials_tile(affine: bool) -> Tile:
-    """LayerNorm adds up hundreds of partial sums. Modulate has as few as 4 for each sample of a batch."""
-    return Tile(128, 8, 4) if affine else Tile(16, 32, 2)
+def partials_height(parts: int) -> int:
+    """One long sequence has hundreds of partial sums, and each sample of a large batch as few as one."""
+    return next((height for height in PARTIALS_HEIGHTS if parts <= 2 * height), PARTIALS_HEIGHTS[-1])
 
 
 def _portable_tile(dim: int, norm: bool) -> Tile:

@@ -15,7 +15,7 @@ from perfkernels.quantize._kernels_fused import codes_of_computed, row_absmax, s
 
 # Nothing that changes with the batch size or the length may select a binary.
 _SIZES = [
-    "tokens", "chunks", "chunk_tokens", "parts", "scale_groups", "shift_groups",
+    "tokens", "chunks", "parts", "height", "scale_groups", "shift_groups",
     "x_batch", "x_token", "scale_batch", "scale_token", "shift_batch", "shift_token", "dy_batch", "dy_token",
 ]  # fmt: skip
 
@@ -100,33 +100,37 @@ def modulate_forward(
         tl.store(state_ptr + row, absmax, token < tokens)
 
 
+@triton.jit
+def _add_rows(sums, tile):
+    return sums + (tl.sum(tile, 0, keep_dims=True) if sums.shape[0] == 1 else tile)
+
+
 @triton.jit(do_not_specialize=_SIZES)
 def modulate_backward(
     x_ptr, scale_ptr, dy_ptr, stats_ptr, means_ptr, dx_ptr, dscale_ptr, partials_ptr, bias_ptr, y_ptr,
-    tokens: tl.int64, chunks: tl.int32, chunk_tokens: tl.int32, x_batch: tl.int64, x_token: tl.int64,
+    tokens: tl.int64, chunks: tl.int32, x_batch: tl.int64, x_token: tl.int64,
     scale_batch: tl.int64, scale_token: tl.int64, dy_batch: tl.int64, dy_token: tl.int64,
     DIM: tl.constexpr, ALIGN: tl.constexpr, AFFINE: tl.constexpr, SCALE_PER_TOKEN: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, SUM_ROWS: tl.constexpr, STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
-    """One program owns some columns of a chunk of one batch's tokens.
+    """One program owns some columns of every n-th tile of one batch, so that all sweep memory together.
 
     It reads x and dy once and writes dx. Its sums over tokens stay in registers, and end as one fp32 row
     of partial dscale and one of partial dshift. With `y_ptr` it also writes LayerNorm's output again.
     """
     batch, chunk, columns = _locate(chunks, DIM, BLOCK_D)
-    first = chunk * chunk_tokens
     if EARLY:
         gdc_wait()
     if not SCALE_PER_TOKEN:
         gain = _load_gain(scale_ptr, batch * scale_batch, columns, columns < DIM, ALIGN, AFFINE)
     bias = 0.0 if bias_ptr is None else _load(bias_ptr, 0, columns, columns < DIM, ALIGN)
-    dscale = tl.zeros((BLOCK_T, BLOCK_D), tl.float32)
-    dshift = tl.zeros((BLOCK_T, BLOCK_D), tl.float32)
+    dscale = tl.zeros((SUM_ROWS, BLOCK_D), tl.float32)
+    dshift = tl.zeros((SUM_ROWS, BLOCK_D), tl.float32)
 
-    for offset in tl.range(
-        0, tl.minimum(chunk_tokens, tokens - first).to(tl.int32), BLOCK_T, num_stages=STAGES
-    ):
-        token = first + offset + tl.arange(0, BLOCK_T)[:, None]
+    tiles = tl.cdiv(tokens, BLOCK_T).to(tl.int32)
+    for tile in tl.range(chunk.to(tl.int32), tiles, chunks, num_stages=STAGES):
+        token = tl.cast(tile, tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
         row = batch * tokens + token
         inside = (token < tokens) & (columns < DIM)
         x = _load(x_ptr, batch * x_batch + token * x_token, columns, inside, ALIGN)
@@ -139,6 +143,12 @@ def modulate_backward(
             x = (x - tl.load(stats_ptr + 2 * row, token < tokens, 0.0)) * rstd
             if y_ptr is not None:
                 tl.store(y_ptr + row * DIM + columns, x * gain + bias, inside)
+        if SCALE_PER_TOKEN:
+            tl.store(dscale_ptr + row * DIM + columns, dy * x, inside)
+        else:
+            dscale = _add_rows(dscale, dy * x)
+        dshift = _add_rows(dshift, dy)
+        if stats_ptr is not None:
             if BLOCK_D >= DIM:
                 mean = tl.sum(dx, 1, keep_dims=True) / DIM
                 slope = tl.sum(dx * x, 1, keep_dims=True) / DIM
@@ -147,11 +157,6 @@ def modulate_backward(
                 slope = tl.load(means_ptr + 2 * row + 1, token < tokens)
             dx = (dx - mean - x * slope) * rstd
         tl.store(dx_ptr + row * DIM + columns, dx, inside)
-        if SCALE_PER_TOKEN:
-            tl.store(dscale_ptr + row * DIM + columns, dy * x, inside)
-        else:
-            dscale += dy * x
-        dshift += dy
 
     if partials_ptr is not None:
         partials_ptr += (batch * chunks + chunk) * 2 * DIM + columns
@@ -165,21 +170,38 @@ def _sum_group(partials_ptr, out_ptr, group, count, columns, DIM: tl.constexpr, 
     tl.store(out_ptr + group * DIM + columns, total, columns < DIM)
 
 
-@triton.jit(do_not_specialize=_SIZES)
-def sum_partials(
-    partials_ptr, dscale_ptr, dshift_ptr, parts: tl.int32, scale_groups: tl.int32, shift_groups: tl.int32,
-    DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr, EARLY: tl.constexpr,
+@triton.jit
+def _sum_tile(
+    partials_ptr, dscale_ptr, dshift_ptr, parts, scale_groups, shift_groups,
+    DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """One program owns some columns of one row of dscale or dshift, and adds in a fixed order."""
     group, _, columns = _locate(1, DIM, BLOCK_D)
-    if EARLY:
-        gdc_wait()
     if group < scale_groups:
         _sum_group(partials_ptr, dscale_ptr, group, parts // scale_groups, columns, DIM, BLOCK_P)
     else:
         _sum_group(
             partials_ptr + DIM, dshift_ptr, group - scale_groups, parts // shift_groups, columns, DIM, BLOCK_P
         )
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def sum_partials(
+    partials_ptr, dscale_ptr, dshift_ptr,
+    parts: tl.int32, scale_groups: tl.int32, shift_groups: tl.int32, height: tl.int32,
+    DIM: tl.constexpr, HEIGHTS: tl.constexpr, AREA: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """One program owns some columns of one row of dscale or dshift, and adds in a fixed order.
+
+    The best height of its tile depends on the batch size, so one binary holds all HEIGHTS.
+    """
+    if EARLY:
+        gdc_wait()
+    for i in tl.static_range(len(HEIGHTS)):
+        if height == HEIGHTS[i]:
+            _sum_tile(
+                partials_ptr, dscale_ptr, dshift_ptr, parts, scale_groups, shift_groups,
+                DIM, HEIGHTS[i], AREA // HEIGHTS[i],
+            )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=_SIZES)

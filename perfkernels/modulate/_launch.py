@@ -184,12 +184,12 @@ def backward_launches(
     column_tiles = ceil_div(dim, tile.columns)
     # Rounded down, so that all programs run at once and none is left for a second wave.
     chunks = max(target.multiprocessors * tile.programs_per_sm // (batch * column_tiles), 1)
-    chunk_tokens = ceil_div(max(ceil_div(tokens, chunks), _FEWEST_CHUNK_TOKENS), tile.tokens) * tile.tokens
-    chunks = ceil_div(tokens, chunk_tokens)
+    tiles = ceil_div(tokens, tile.tokens)
+    chunks = ceil_div(tiles, max(ceil_div(tiles, chunks), ceil_div(_FEWEST_CHUNK_TOKENS, tile.tokens)))
     gradients = Launch(
         _kernels().modulate_backward,
         batch * chunks * column_tiles,
-        (tokens, chunks, chunk_tokens, *strides),
+        (tokens, chunks, *strides),
         tile.warps,
         DIM=dim,
         ALIGN=align,
@@ -197,6 +197,8 @@ def backward_launches(
         SCALE_PER_TOKEN=scale_shape[1] > 1,
         BLOCK_T=tile.tokens,
         BLOCK_D=tile.columns,
+        # Where each thread holds its columns of every row, adding the rows at once spares registers.
+        SUM_ROWS=1 if tile.warps * 32 * 8 <= tile.columns else tile.tokens,
         STAGES=tile.stages,
         EARLY=target.has_hopper_features,
     )
@@ -205,15 +207,16 @@ def backward_launches(
         means = _wide_rows(_kernels().row_gradient_means, shape, align, tuple(strides), AFFINE=affine)
     groups = [sizes[0] if sizes[1] == 1 else 0 for sizes in (scale_shape, shift_shape)]
     if any(groups):
-        parts, columns, warps, *_ = _configs.partials_tile(affine)
+        parts = batch * chunks
+        height = _configs.partials_height(parts // min(filter(None, groups)))
         sums = Launch(
             _kernels().sum_partials,
-            sum(groups) * ceil_div(dim, columns),
-            (batch * chunks, *groups),
-            warps,
+            sum(groups) * ceil_div(dim, _configs.PARTIALS_AREA // height),
+            (parts, *groups, height),
+            4,
             DIM=dim,
-            BLOCK_P=parts,
-            BLOCK_D=columns,
+            HEIGHTS=_configs.PARTIALS_HEIGHTS,
+            AREA=_configs.PARTIALS_AREA,
             EARLY=target.has_hopper_features,
         )
     return BackwardPlan(means, gradients, sums, batch * chunks * 2 * dim, shift_shape[1] > 1)

@@ -20,7 +20,7 @@ def main() -> None:
         baseline, best = rank(search, candidates, options.top)
         print(f"{search.label}: baseline {baseline * 1e6:.1f} µs")
         for seconds, candidate in best:
-            print(f"  {seconds * 1e6:8.1f} µs  {baseline / seconds:.3f}×  {tuple(candidate)}", flush=True)
+            print(f"  {seconds * 1e6:8.1f} µs  {baseline / seconds:.3f}×  {candidate}", flush=True)
 
 
 main()

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from perfkernels.activation import _launch as activation
 from perfkernels.activation._configs import Block
-from perfkernels.modulate._configs import Tile
 from perfkernels.norm import _launch as norm
 from perfkernels.quantize._configs import Chunks
 from perfkernels.quantize._launch import quantize_joined
@@ -59,8 +58,6 @@ def searches() -> Iterator[Search]:
             6,
             _norm_backward,
         )
-    partials = [Tile(*sizes) for sizes in itertools.product((64, 128, 512), (8, 16, 32), (4, 8))]
-    yield _search("norm partials", "modulate._configs.partials_tile", partials, 1024, 6, _norm_backward)
 
 
 def _fused_forward(x: Tensor, *_: Tensor) -> object:

@@ -8,7 +8,7 @@ import torch
 
 from perfkernels._runtime.launch import next_power_of_2
 from perfkernels.modulate import _launch
-from perfkernels.modulate._configs import Tile
+from perfkernels.modulate._configs import PARTIALS_HEIGHTS, Tile
 from perftrack.measure.ceilings import copy_call
 from scripts.tuning.search import Search
 
@@ -30,8 +30,8 @@ def searches() -> Iterator[Search]:
     for shape in ((32, 1024, 2048), (8, 512, 1024), (1, 1024, 2048), (1, 128, 768)):
         yield Search(
             f"partials {shape}",
-            "perfkernels.modulate._configs.partials_tile",
-            [Tile(*sizes) for sizes in itertools.product((8, 16, 32, 64), (16, 32, 64, 128), (1, 2, 4))],
+            "perfkernels.modulate._configs.partials_height",
+            PARTIALS_HEIGHTS,
             functools.partial(_make_call, shape, True, True),
             functools.partial(copy_call, shape[0] * shape[1] * shape[2] * 2 * 3),
         )
@@ -45,9 +45,9 @@ def tiles(dim: int, norm: bool, backward: bool) -> Iterator[Tile]:
             continue
         if not backward:
             yield Tile(tokens, columns, warps)
-        elif per_thread <= (32 if norm else 16) and warps >= 4:
-            for stages, resident_warps in itertools.product((1, 3, 5), (8, 16, 32, 64)):
-                if resident_warps >= warps:
+        elif per_thread <= 32:
+            for stages, resident_warps in itertools.product((1, 3, 4), (4, 8, 12, 16, 32)):
+                if resident_warps % warps == 0:
                     yield Tile(tokens, columns, warps, stages, resident_warps // warps)
 
 

@@ -45,7 +45,7 @@ def test_matches_float64(dtype, shape, each_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize("dim", [1024, 1408, 1664, 2048, 8192])
+@pytest.mark.parametrize("dim", [256, 512, 1024, 1280, 1408, 1664, 2048, 4096, 8192])
 def test_many_rows(dim, dtype):
     check(operands(5003, dim, dtype=dtype))
 

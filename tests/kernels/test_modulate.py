@@ -61,6 +61,13 @@ def test_matches_float64(function, dtype, shape, each_path):
     check(function, *chunked(*shape, dtype))
 
 
+@pytest.mark.parametrize("batch", [17, 65, pytest.param(1000, marks=pytest.mark.gpu)])
+def test_adds_many_partial_sums(batch):
+    x, dy = randn(2, batch, 1, 40)
+    _, _, dscale, dshift = step(fused_modulate, (x, *randn(2, 40)), dy)
+    torch.testing.assert_close((dscale, dshift), ((dy * x).sum((0, 1)), dy.sum((0, 1))), atol=1e-4, rtol=1e-5)
+
+
 def test_rows_wider_than_one_program():
     check(layer_norm_modulate, *chunked(1, 3, 8300))
 

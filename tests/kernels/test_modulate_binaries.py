@@ -14,7 +14,7 @@ def run_step(function, batch, tokens, dim, dtype=torch.bfloat16, modifier_tokens
 
 
 def usual_widths():
-    for dim in (768, 1152, 2048, 3072, 8192, 36864):
+    for dim in (256, 768, 1152, 2048, 3072, 4096, 8192, 36864):
         run_step(layer_norm_modulate, 2, 16, dim)
     for dim in (768, 2048):
         run_step(fused_modulate, 2, 16, dim)
