@@ -62,7 +62,7 @@ def backward_tile(target: Target, dim: int, norm: bool) -> Tile:
 
 def partials_height(parts: int) -> int:
     """One long sequence has hundreds of partial sums, and each sample of a large batch as few as one."""
-    return next((height for height in PARTIALS_HEIGHTS if parts <= 2 * height), PARTIALS_HEIGHTS[-1])
+    return PARTIALS_HEIGHTS[(parts > 8) + (parts > 64)]
 
 
 def _portable_tile(dim: int, norm: bool) -> Tile:
