@@ -18,6 +18,12 @@ def next_power_of_2(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def reciprocal(divisor: int) -> tuple[int, int]:
+    """`n * multiplier >> exponent` is `n // divisor` for every n under 2**31, and stays within int64."""
+    exponent = 31 + (divisor - 1).bit_length()
+    return ceil_div(1 << exponent, divisor), exponent
+
+
 def common_alignment(*counts: int) -> int:
     """The largest power of two up to 16 that divides all these element counts.
 

@@ -21,14 +21,15 @@ class Tile(NamedTuple):
     """Backward only: more hide latency, and fewer write fewer partial sums."""
 
 
-# Normalized rows on Hopper: each entry serves the widths up to its key. The forward wants about 16 real
+# Normalized rows on Hopper: each entry serves the widths up to its key. The forward wants about 32 real
 # elements to a thread; the backward wants loads in flight, which registers alone cannot give it.
 _HOPPER_NORM_FORWARD = {
     256: Tile(16, 256, 8),
     512: Tile(4, 512, 4),
+    768: Tile(2, 1024, 2),
     1024: Tile(4, 1024, 4),
     1792: Tile(2, 2048, 2),
-    2048: Tile(1, 2048, 4),
+    2048: Tile(2, 2048, 4),
     4096: Tile(1, 4096, 4),
     6144: Tile(1, 8192, 4),
     8192: Tile(1, 8192, 8),

@@ -15,18 +15,17 @@ from perfkernels.quantize._kernels_fused import codes_of_computed, row_absmax, s
 
 # Nothing that changes with the batch size or the length may select a binary.
 _SIZES = [
-    "tokens", "chunks", "parts", "height", "scale_groups", "shift_groups",
+    "tokens", "chunks", "multiplier", "exponent", "parts", "height", "scale_groups", "shift_groups",
     "x_batch", "x_token", "scale_batch", "scale_token", "shift_batch", "shift_token", "dy_batch", "dy_token",
 ]  # fmt: skip
 
 
 @triton.jit
-def _locate(chunks, DIM: tl.constexpr, BLOCK_D: tl.constexpr):
-    """This program's batch, chunk of tokens and columns. Neighbours in launch order share rows."""
+def _locate(DIM: tl.constexpr, BLOCK_D: tl.constexpr):
+    """Which group of rows this program has, and its columns. Neighbours in launch order share rows."""
     TILES: tl.constexpr = (DIM + BLOCK_D - 1) // BLOCK_D
     program = tl.program_id(0)
-    columns = (program % TILES) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
-    return (program // TILES // chunks).to(tl.int64), (program // TILES % chunks).to(tl.int64), columns
+    return program // TILES, (program % TILES) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
 
 
 @triton.jit
@@ -47,7 +46,8 @@ def _load_gain(scale_ptr, row_offset, columns, mask, ALIGN: tl.constexpr, AFFINE
 @triton.jit(do_not_specialize=_SIZES)
 def modulate_forward(
     x_ptr, scale_ptr, shift_ptr, y_ptr, stats_ptr, state_ptr,
-    tokens: tl.int64, chunks: tl.int32, x_batch: tl.int64, x_token: tl.int64,
+    tokens: tl.int64, chunks: tl.int32, multiplier: tl.int64, exponent: tl.int32,
+    x_batch: tl.int64, x_token: tl.int64,
     scale_batch: tl.int64, scale_token: tl.int64, shift_batch: tl.int64, shift_token: tl.int64, eps,
     DIM: tl.constexpr, ALIGN: tl.constexpr, NORM: tl.constexpr, AFFINE: tl.constexpr,
     SCALE_PER_TOKEN: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr,
@@ -57,8 +57,10 @@ def modulate_forward(
 
     With `state_ptr`, y is the int8 codes of the rows.
     """
-    batch, chunk, columns = _locate(chunks, DIM, BLOCK_D)
-    token = chunk * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    group, columns = _locate(DIM, BLOCK_D)
+    # That is group // chunks. A division would hold back the first load, and these programs are short.
+    batch = (group.to(tl.int64) * multiplier >> exponent).to(tl.int32)
+    token = (group - batch * chunks).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     row = batch * tokens + token
     inside = (token < tokens) & (columns < DIM)
     x = _load(x_ptr, batch * x_batch + token * x_token, columns, inside, ALIGN)
@@ -119,7 +121,8 @@ def modulate_backward(
     It reads x and dy once and writes dx. Its sums over tokens stay in registers, and end as one fp32 row
     of partial dscale and one of partial dshift. With `y_ptr` it also writes LayerNorm's output again.
     """
-    batch, chunk, columns = _locate(chunks, DIM, BLOCK_D)
+    group, columns = _locate(DIM, BLOCK_D)
+    batch, chunk = (group // chunks).to(tl.int64), group % chunks
     if EARLY:
         gdc_wait()
     if not SCALE_PER_TOKEN:
@@ -129,7 +132,7 @@ def modulate_backward(
     dshift = tl.zeros((SUM_ROWS, BLOCK_D), tl.float32)
 
     tiles = tl.cdiv(tokens, BLOCK_T).to(tl.int32)
-    for tile in tl.range(chunk.to(tl.int32), tiles, chunks, num_stages=STAGES):
+    for tile in tl.range(chunk, tiles, chunks, num_stages=STAGES):
         token = tl.cast(tile, tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
         row = batch * tokens + token
         inside = (token < tokens) & (columns < DIM)
@@ -175,7 +178,8 @@ def _sum_tile(
     partials_ptr, dscale_ptr, dshift_ptr, parts, scale_groups, shift_groups,
     DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    group, _, columns = _locate(1, DIM, BLOCK_D)
+    group, columns = _locate(DIM, BLOCK_D)
+    group = group.to(tl.int64)
     if group < scale_groups:
         _sum_group(partials_ptr, dscale_ptr, group, parts // scale_groups, columns, DIM, BLOCK_P)
     else:

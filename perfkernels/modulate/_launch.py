@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from perfkernels._runtime.backend import import_kernels, plan_cache, target_of
-from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, unit_stride
+from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, reciprocal, unit_stride
 from perfkernels.modulate import _configs
 
 Sizes = tuple[int, ...]
@@ -149,7 +149,7 @@ def forward_launches(
     modulate = Launch(
         _kernels().modulate_forward,
         batch * chunks * ceil_div(dim, tile.columns),
-        (tokens, chunks, *strides, eps or 0.0),
+        (tokens, chunks, *reciprocal(chunks), *strides, eps or 0.0),
         tile.warps,
         DIM=dim,
         ALIGN=align,

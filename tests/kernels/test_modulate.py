@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from perfkernels import fused_modulate, layer_norm_modulate
 from perfkernels._runtime import backend
+from perfkernels._runtime.launch import reciprocal
 from tests.kernels.support import (
     COMPILE_BACKEND,
     DEVICE,
@@ -66,6 +67,13 @@ def test_adds_many_partial_sums(batch):
     x, dy = randn(2, batch, 1, 40)
     _, _, dscale, dshift = step(fused_modulate, (x, *randn(2, 40)), dy)
     torch.testing.assert_close((dscale, dshift), ((dy * x).sum((0, 1)), dy.sum((0, 1))), atol=1e-4, rtol=1e-5)
+
+
+@given(divisor=st.integers(1, 2**31 - 1), number=st.integers(0, 2**31 - 1))
+def test_a_reciprocal_divides_exactly(divisor, number):
+    multiplier, exponent = reciprocal(divisor)
+    for n in (number, 2**31 - 1, 2**31 // divisor * divisor - 1):
+        assert n * multiplier < 2**63 and n * multiplier >> exponent == n // divisor
 
 
 def test_rows_wider_than_one_program():
