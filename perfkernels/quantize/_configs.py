@@ -9,6 +9,8 @@ from perfkernels._runtime.launch import for_width, next_power_of_2
 WIDEST_ROW = 16384
 # How often a program asks whether the others have arrived. That is about a millisecond.
 PATIENCE = 2048
+# How far ahead it prefetches meanwhile: a quarter of Hopper's L2.
+PREFETCH_BYTES = 12 * 2**20
 
 
 class RowTile(NamedTuple):

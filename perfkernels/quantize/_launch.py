@@ -204,9 +204,16 @@ def _columns_launch(layout: Layout, itemsize: int) -> Launch | None:
     target, tile = target_of(device), _configs.columns_tile(itemsize)
     if not target.hopper or ceil_div(rows, tile.rows) > target.multiprocessors:
         return None
-    patience = _configs.PATIENCE if target.has_hopper_features else 1
-    kernel = _kernels().quantize_columns
-    return _tiled(kernel, layout, tile, ROW_ALIGN=_row_alignment(layout), PATIENCE=patience)
+    return _tiled(
+        _kernels().quantize_columns,
+        layout,
+        tile,
+        ceil_div(_configs.PREFETCH_BYTES, rows * tile.columns * itemsize),
+        ROW_ALIGN=_row_alignment(layout),
+        PATIENCE=_configs.PATIENCE if target.has_hopper_features else 1,
+        PREFETCH=target.has_hopper_features,
+        EARLY=target.has_hopper_features,
+    )
 
 
 def _row_alignment(layout: Layout) -> int:
@@ -218,13 +225,13 @@ def _dequantize_launch(layout: Layout) -> Launch:
     return _tiled(_kernels().dequantize_tiles, layout, _configs.codes_tile(False))
 
 
-def _tiled(kernel: Any, layout: Layout, tile: _configs.Tile, **constants: Any) -> Launch:
+def _tiled(kernel: Any, layout: Layout, tile: _configs.Tile, *scalars: int, **constants: Any) -> Launch:
     _, rows, width, stride = layout
     align = common_alignment(width, stride)
     return Launch(
         kernel,
         ceil_div(rows, tile.rows * tile.steps) * ceil_div(width, tile.columns),
-        (rows // constants.get("ROW_ALIGN", 1), width // align, stride // align),
+        (rows // constants.get("ROW_ALIGN", 1), width // align, stride // align, *scalars),
         tile.warps,
         ALIGN=align,
         BLOCK_R=tile.rows,
