@@ -87,5 +87,6 @@ def columns_tile(itemsize: int) -> Tile:
     return Tile(256, 64, 4 if itemsize == 2 else 8)
 
 
-def codes_tile(transpose: bool) -> Tile:
-    return Tile(128, 64, 4) if transpose else Tile(16, 256, 4)
+def codes_tile(transpose: bool, aligned: bool = True) -> Tile:
+    """Unaligned codes are stored a byte at a time, and each byte's address takes registers."""
+    return Tile(128, 64 if aligned else 32, 4) if transpose else Tile(16, 256, 4)

@@ -190,8 +190,8 @@ def _absmax_launch(layout: Layout, scope: int) -> Launch:
 
 @plan_cache
 def _codes_launch(layout: Layout, scope: int, transpose: bool) -> Launch:
-    tile = _configs.codes_tile(transpose)
     row_align = _row_alignment(layout) if transpose else 1
+    tile = _configs.codes_tile(transpose, row_align > 1)
     return _tiled(
         _kernels().quantize_tiles, layout, tile, ROW_ALIGN=row_align, SCOPE=scope, TRANSPOSE=transpose
     )
@@ -199,8 +199,10 @@ def _codes_launch(layout: Layout, scope: int, transpose: bool) -> Launch:
 
 @plan_cache
 def _columns_launch(layout: Layout, itemsize: int) -> Launch | None:
-    """None where a strip of columns has more tiles than the card is sure to hold at once."""
-    device, rows = layout[:2]
+    """None where a strip of columns has more tiles than the card is sure to hold, or a tile would spill."""
+    device, rows, width, stride = layout
+    if _row_alignment(layout) == 1 or common_alignment(width, stride) < 4:
+        return None
     target, tile = target_of(device), _configs.columns_tile(itemsize)
     if not target.hopper or ceil_div(rows, tile.rows) > target.multiprocessors:
         return None

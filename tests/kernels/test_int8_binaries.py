@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
+from perfkernels import quantize_columnwise_and_transpose
 from perfkernels.nn import SwitchBackLinear
 from tests.kernels.offline import SHARED_BYTES, binaries_of
 
@@ -20,6 +21,10 @@ def usual_layers():
     run_step(1, 4096, 16384, vector_wise_quantization=True, mem_efficient=True)
 
 
+def odd_columns():
+    quantize_columnwise_and_transpose(torch.empty(3000, 1024, dtype=torch.float16))
+
+
 def many_lengths():
     for rows in (*range(1000, 1101, 3), 1024):
         run_step(rows, 256, 256)
@@ -32,6 +37,10 @@ def test_usual_layers_use_tensor_cores_fit_and_do_not_spill(capability):
     assert matmuls == {("int8_matmul_hopper", True) if capability == 90 else ("int8_matmul", False)}
     assert [binary for binary in binaries if binary["stack_bytes"]] == []
     assert max(binary["shared_bytes"] for binary in binaries) <= SHARED_BYTES[capability]
+
+
+def test_columns_of_an_odd_length_do_not_spill():
+    assert [binary["stack_bytes"] for binary in binaries_of(odd_columns, 90)] == [0, 0]
 
 
 def test_a_new_length_compiles_nothing():
