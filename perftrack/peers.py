@@ -1,5 +1,7 @@
 """Measures a benchmark's peers the way its own series are measured."""
 
+import contextlib
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +9,11 @@ from typing import Any
 from perftrack.benchmark import KernelBenchmark
 from perftrack.measure.ceilings import copy_call
 from perftrack.measure.memory import peak_bytes
-from perftrack.measure.timers import median_time
+from perftrack.measure.timers import alternate, make_timer, median_time
 from perftrack.worker.serve import summarize
 from perftrack.workload import Mode, Workload
+
+_OURS = "<ours>"
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class PeerRequest:
 
 
 def measure_peers(benchmark: KernelBenchmark, requests: Sequence[PeerRequest]) -> list[dict[str, Any]]:
-    """Fields of a `Series` for each request. The benchmark has its inputs, and needs no kernel."""
+    """Fields of a `Series` for each request. The benchmark has its inputs."""
     workloads = {name: Workload(peer, benchmark.arguments) for name, peer in benchmark.peers().items()}
     return [_measure_all(benchmark, workloads, request) for request in requests]
 
@@ -29,6 +33,8 @@ def _measure_all(
 ) -> dict[str, Any]:
     if request.mode is None and request.method != "track_error":
         return {}  # written by hand, so there is no telling what a peer would run
+    if request.mode and request.method.startswith("time_wall_"):
+        return _wall_times(benchmark, workloads, request.mode)
     unsupported: dict[str, str] = {}
 
     def measure_each(rivals: dict[str, Workload]) -> dict[str, float]:
@@ -47,7 +53,7 @@ def _measure_all(
         limits = {name: Workload(limit, benchmark.arguments) for name, limit in benchmark.limits().items()}
         fields["limits"] = measure_each(limits)
         floor = copy_call(int(benchmark.cost_of(request.mode).bytes_moved))
-        fields["floor_seconds"] = float(f"{median_time(floor):.5g}")
+        fields["floor_seconds"] = _rounded(median_time(floor))
     return fields
 
 
@@ -56,5 +62,23 @@ def _measure(benchmark: KernelBenchmark, workload: Workload, request: PeerReques
         return benchmark.distance_from_exact(workload)
     if request.method.startswith("peakmem_"):
         return peak_bytes(workload.call(request.mode))
-    wall = request.method.startswith("time_wall_")
-    return float(f"{median_time(workload.call(request.mode, wall), wall):.5g}")
+    return _rounded(median_time(workload.call(request.mode)))
+
+
+def _wall_times(benchmark: KernelBenchmark, workloads: dict[str, Workload], mode: Mode) -> dict[str, Any]:
+    """In turn with ours, since a shared host's speed can halve from one second to the next."""
+    timers, unsupported = {}, {}
+    for name, workload in workloads.items():
+        try:
+            timers[name] = make_timer(workload.call(mode, wall=True), wall=True)
+        except Exception as error:
+            unsupported[name] = summarize(error)
+    with contextlib.suppress(Exception):  # its own series reports it, and other commits need the peers
+        ours = Workload(benchmark.kernel(), benchmark.arguments)
+        timers[_OURS] = make_timer(ours.call(mode, wall=True), wall=True)
+    seconds = {name: _rounded(statistics.median(samples)) for name, samples in alternate(timers).items()}
+    return {"beside_peers": seconds.pop(_OURS, None), "peers": seconds, "unsupported_peers": unsupported}
+
+
+def _rounded(seconds: float) -> float:
+    return float(f"{seconds:.5g}")

@@ -59,6 +59,7 @@ class CommitRun:
         self.benchmarks = self._still_to_do(benchmarks)
         self._benchmark_dir = os.path.abspath(benchmarks.benchmark_dir)
         self._rounds_done: Counter[str] = Counter()
+        self._beside_peers: dict[str, float | None] = {}
         ours = isinstance(env, PerftrackEnvironment)
         self._peer_worker = env.worker() if ours else Worker(None, env.env_vars)
         # Wall time gets a process of its own, which the profiler has never touched.
@@ -121,7 +122,12 @@ class CommitRun:
             return {}
         if key not in session.peers:
             # All series of a class and a shape at once: they share what torch.compile builds.
-            group = [other for other in selected_series(self.benchmarks) if other.case == series.case]
+            # Wall times go apart: they run this commit's kernel too, which may crash.
+            group = [
+                other
+                for other in selected_series(self.benchmarks)
+                if (other.case, other.benchmark.get("wall")) == (series.case, series.benchmark["wall"])
+            ]
             try:
                 found = self._peer_worker.call(
                     "perftrack.asv_plugin.series:peers",
@@ -132,8 +138,10 @@ class CommitRun:
             except WorkerError as error:
                 log.warning(f"The peers of {series.name} could not be measured: {error}")
                 found = [{"unsupported_peers": {"all": str(error)}} for _ in group]
-            session.peers |= {(self._env.name, other.name): f for other, f in zip(group, found, strict=True)}
-        return session.peers[key]
+            for other, fields in zip(group, found, strict=True):
+                self._beside_peers[other.name] = fields.pop("beside_peers", None)
+                session.peers[self._env.name, other.name] = fields
+        return session.peers[key] | {"beside_peers": self._beside_peers.get(series.name)}
 
     def _measure_ceilings(self) -> None:
         try:

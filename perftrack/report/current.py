@@ -27,6 +27,7 @@ class Reading:
     peers: dict[str, float] = field(default_factory=dict)
     unsupported_peers: dict[str, str] = field(default_factory=dict)
     roof: Roof | None = None
+    beside_peers: float | None = None
 
     @property
     def best_peer(self) -> str | None:
@@ -36,7 +37,7 @@ class Reading:
     def speedup(self) -> float | None:
         if self.best_peer is None or not self.value or not self.key.benchmark.timed:
             return None
-        return self.peers[self.best_peer] / self.value
+        return self.peers[self.best_peer] / (self.beside_peers or self.value)
 
     @property
     def roofline_share(self) -> float | None:
@@ -56,7 +57,7 @@ def read_current(track: Track, key: SeriesKey, records: Records) -> Reading:
     on_device = key.benchmark.timed and not key.benchmark.wall
     roof = _roof(record, run.ceilings) if on_device and run.ceilings else None
     peers = {name: found for name, found in record.peers.items() if math.isfinite(found)}
-    return Reading(key, state, commit, value, "", peers, record.unsupported_peers, roof)
+    return Reading(key, state, commit, value, "", peers, record.unsupported_peers, roof, record.beside_peers)
 
 
 def _roof(record: Series, ceilings: Ceilings) -> Roof | None:

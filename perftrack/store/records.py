@@ -82,6 +82,8 @@ class Series:
     """The time of a copy that moves as many bytes."""
     peers: dict[str, float] = field(default_factory=dict)
     """Each peer's value, in the unit of the series."""
+    beside_peers: float | None = None
+    """A wall time taken again, in turn with the peers'. Only the commit that they were measured at has it."""
     limits: dict[str, float] = field(default_factory=dict)
     """Seconds of calls that compute something else, and show how far the hardware can go."""
     unsupported_peers: dict[str, str] = field(default_factory=dict)

@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 
 import pytest
@@ -94,3 +95,22 @@ def test_a_peer_that_waits_gets_a_wall_time_and_no_device_time(monkeypatch):
     device, wall, peak = measure_peers(benchmark, [PeerRequest(method, "forward") for method in methods])
     assert device["peers"] == {} and "waits for the device" in device["unsupported_peers"]["eager"]
     assert wall["peers"]["eager"] > 0 and peak["peers"]["eager"] > 0
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_wall_times_of_peers_are_taken_in_turn_with_ours(broken):
+    calls = []
+
+    class Logged(Modulate):
+        def kernel(self):
+            return None if broken else lambda *_: calls.append("ours")
+
+        def peers(self):
+            return {"eager": lambda *_: calls.append("eager"), "refusing": lambda: None}
+
+    benchmark = Logged()
+    benchmark.make_inputs(Shape(batch=1, tokens=4, dim=8))
+    (found,) = measure_peers(benchmark, [PeerRequest("time_wall_forward", "forward")])
+    assert (list(found["peers"]), list(found["unsupported_peers"])) == (["eager"], ["refusing"])
+    assert (found["beside_peers"] is None) == broken
+    assert broken or len(list(itertools.groupby(calls))) > 9

@@ -12,7 +12,7 @@ import urllib.request
 import pytest
 import torch
 
-from tests.tracker.toy import ERROR, PEAK, TIME, Toy
+from tests.tracker.toy import ERROR, PEAK, SUITE, TIME, Toy
 
 pytestmark = pytest.mark.xdist_group("history")
 
@@ -80,6 +80,15 @@ def test_what_is_stored_beside_a_result(history):
     )
     # Peers are measured once in a run.
     assert history.details(history.commits["slow"])["series"][TIME]["peers"] == series["peers"]
+
+
+def test_only_the_commit_that_met_the_peers_has_a_wall_time_beside_theirs(tmp_path):
+    toy = Toy(tmp_path, SUITE.replace("small=True", "small=True, launch_bound=True"))
+    commits = [toy.commit_kernel(), toy.commit_kernel(milliseconds=8)]
+    toy.asv("run", "main --max-count=2", "-b", "time_wall")
+    older, newer = (toy.details(commit)["series"][TIME.replace("time_", "time_wall_")] for commit in commits)
+    assert newer["beside_peers"] > 0.008 and "beside_peers" not in older
+    assert older["peers"] == newer["peers"]
 
 
 def test_samples_are_stored_and_time_left_is_shown(history):
