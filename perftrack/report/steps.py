@@ -122,12 +122,13 @@ def _noise(y: Floats, relative_spreads: Floats, timed: bool) -> float:
 
 
 def _without_outliers(y: Floats, launches: Integers, noise: float) -> Floats:
-    """One commit that is a little off both its neighbours, with the same kernels, was a bad measurement."""
+    """A commit that is a little off both its neighbours, with the kernels of either, was badly measured."""
     if len(y) < 3:
         return y
     middle = np.median([y[:-2], y[1:-1], y[2:]], axis=0)
     distance = np.abs(y[1:-1] - middle)
-    outlier = (distance > 3 * noise) & (distance < _LARGEST_OUTLIER) & (launches[1:-1] == launches[:-2])
+    same_kernels = (launches[1:-1] == launches[:-2]) | (launches[1:-1] == launches[2:])
+    outlier = (distance > 3 * noise) & (distance < _LARGEST_OUTLIER) & same_kernels
     return np.concatenate([y[:1], np.where(outlier, middle, y[1:-1]), y[-1:]])
 
 

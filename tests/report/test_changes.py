@@ -1,6 +1,7 @@
 """Which steps are found, and who is blamed for them."""
 
 import csv
+import re
 
 import numpy as np
 import pytest
@@ -42,6 +43,27 @@ def test_steps_in_short_series(values, timed, ranges):
     values = np.array(values, float)
     fit = fit_series(values, values * np.nan, np.zeros(len(values), int), timed, 0.03, partition)
     assert [(step.before, step.after) for step in fit.steps] == ranges
+
+
+@pytest.mark.parametrize(("kernels", "steps"), [([1, 2, 2], 0), ([1, 1, 2], 0), ([1, 2, 3], 2)])
+def test_one_slow_commit_counts_only_with_kernels_of_its_own(kernels, steps):
+    values, launches = np.repeat([1, 1.17, 1], [5, 1, 5]), np.repeat(kernels, [5, 1, 5])
+    assert len(fit_series(values, values * np.nan, launches, True, 0.03, partition).steps) == steps
+
+
+def test_a_speed_up_in_wall_time_is_that_of_the_two_taken_in_turn(tmp_path):
+    name = "suite.Add.time_wall_step"
+    project = MadeUp(tmp_path, ["Commit"], {name: ["size=1", "size=2"]})
+    peers = {"peers": {"eager": 3.0}}
+    project.record(
+        0,
+        {
+            (name, "size=1"): Measured(4.0, peers | {"beside_peers": 2.0}),
+            (name, "size=2"): Measured(4.0, peers),
+        },
+    )
+    project.publish()
+    assert re.findall(r"([\d.]+)× eager", (project.html / "summary.md").read_text()) == ["1.50", "0.75"]
 
 
 def test_three_commits_on_a_noisy_machine_show_only_the_real_step(tmp_path):
