@@ -24,7 +24,7 @@ def provenance(stored: Stored, commit: str) -> str:
 
 def headlines(stored: Stored) -> str:
     model = next(iter(stored.details.runs.values())).identity.model
-    ratios = {target: ratio(stored, target) for target in TARGETS if target.headline}
+    ratios = {t: ratio(stored, t) for t in TARGETS if t.headline and not _timed_apart(stored, t)}
     rows = ([t.label, RIVALS[t.rival], f"{found:.2f}×"] for t, found in ratios.items() if found)
     return _table([f"On an {model}", "Against", "Speed"], rows, 1)
 
@@ -34,7 +34,8 @@ def targets(stored: Stored) -> str:
         found, cells = ratio(stored, target), ["not recorded", ""]
         if found:
             short = f"{1 - found / target.aim:.1%} short{', and under its must' * (found < target.must)}"
-            cells = [f"{found:.3f}×", "reached" if found >= target.aim else short]
+            apart = " (timed apart)" * _timed_apart(stored, target)
+            cells = [f"{found:.3f}×{apart}", "reached" if found >= target.aim else short]
         return [target.label, RIVALS[target.rival], f"{target.must}×", f"{target.aim}×", *cells]
 
     return _table(["Target", "Against", "Must", "Aim", "Measured", "The aim is"], map(row, TARGETS), 4)
@@ -54,7 +55,7 @@ def measurements(stored: Stored) -> str:
             rows.append(
                 [
                     f"{benchmark.replace('.time_', ' ').replace('wall_', 'wall ')}: {shape}",
-                    quantity(value, "seconds"),
+                    quantity(series.beside_peers or value, "seconds"),
                     _listed(series.peers),
                     quantity(series.floor_seconds, "seconds"),
                     _listed(series.limits),
@@ -66,19 +67,29 @@ def measurements(stored: Stored) -> str:
 
 def ratio(stored: Stored, target: Target) -> float | None:
     ratios = []
-    for name, value in stored.values.items():
-        benchmark, _, shape = name.removesuffix(")").partition("(")
-        if benchmark == target.benchmark and re.search(target.shapes, shape):
-            rival = _rival(stored.details.series.get(name), target.rival)
-            if not value or math.isnan(value) or not rival:
-                raise PerftrackError(f"{name} has no result, or none for {target.rival}.")
-            ratios.append(rival / value)
+    for name in _series_of(stored, target):
+        value, series = stored.values[name], stored.details.series.get(name)
+        rival = series and _rival(series, target.rival)
+        if not value or math.isnan(value) or not series or not rival:
+            raise PerftrackError(f"{name} has no result, or none for {target.rival}.")
+        ratios.append(rival / (series.beside_peers or value))
     return statistics.geometric_mean(ratios) if ratios else None
 
 
-def _rival(series: Series | None, name: str) -> float | None:
-    if series is None:
-        return None
+def _series_of(stored: Stored, target: Target) -> Iterator[str]:
+    for name in stored.values:
+        benchmark, _, shape = name.removesuffix(")").partition("(")
+        if benchmark == target.benchmark and re.search(target.shapes, shape):
+            yield name
+
+
+def _timed_apart(stored: Stored, target: Target) -> bool:
+    """Whether a wall time was not taken in turn with its rival's."""
+    found = (stored.details.series.get(name) for name in _series_of(stored, target))
+    return ".time_wall_" in target.benchmark and not all(series and series.beside_peers for series in found)
+
+
+def _rival(series: Series, name: str) -> float | None:
     return series.floor_seconds if name == FLOOR else (series.peers | series.limits).get(name)
 
 
