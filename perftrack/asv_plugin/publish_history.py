@@ -82,7 +82,9 @@ class StoredHistory:
             if first is not column:
                 self._note(Damage(str(column.path), f"it repeats the commit of {self._shown(first.path)}"))
         branches, off_branch = self.log.positions, []
-        for (machine, environment), group in sorted(groups.items()):
+        newest = {key: max(column.date for column in group.values()) for key, group in groups.items()}
+        for machine, environment in sorted(groups, key=lambda key: (-newest[key], key)):
+            group = groups[machine, environment]
             label = f"{machine} · {environment}" if sum(m == machine for m, _ in groups) > 1 else machine
             for branch, positions in branches.items():
                 placed = sorted((positions[commit], commit) for commit in group if commit in positions)

@@ -66,6 +66,27 @@ def test_a_speed_up_in_wall_time_is_that_of_the_two_taken_in_turn(tmp_path):
     assert re.findall(r"([\d.]+)× eager", (project.html / "summary.md").read_text()) == ["1.50", "0.75"]
 
 
+def test_a_slow_card_is_no_longer_listed_once_the_time_is_back(tmp_path):
+    name = "suite.Add.time_step"
+    project = MadeUp(tmp_path, ["Commit"] * 12, {name: []})
+    for n in range(12):
+        value, peer = [(1.0, 1.0), (3.0, 2.0), (1.0, 0.8)][n // 4]
+        series = {(name, ""): Measured(value, {"peers": {"eager": peer}})}
+        project.record(n, series, run=f"run{n // 4}", card=f"card{n // 4}")
+    project.publish()
+    with (project.html / "changes.csv").open(newline="") as stream:
+        assert [(row["kind"], row["open"]) for row in csv.DictReader(stream)] == [("platform", "False")] * 2
+
+
+def test_the_card_with_the_newest_commit_comes_first(tmp_path):
+    name = "suite.Add.time_step"
+    project = MadeUp(tmp_path, ["Commit"] * 2, {name: []})
+    for n, machine in ((0, "A"), (1, "C"), (1, "B")):
+        project.record(n, {(name, ""): Measured(1.0)}, machine)
+    project.publish()
+    assert re.findall(r"^## (.*)", (project.html / "summary.md").read_text(), re.MULTILINE) == ["B", "C", "A"]
+
+
 def test_three_commits_on_a_noisy_machine_show_only_the_real_step(tmp_path):
     shapes, generator = [f"size={size}" for size in range(30)], np.random.default_rng(0)
     project = MadeUp(tmp_path, ["Commit"] * 3, {"suite.Add.time_step": shapes})
