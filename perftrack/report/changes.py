@@ -95,7 +95,8 @@ def find_changes(
         for index, change in enumerate(judged):
             remaining = min(itertools.accumulate(later.own_size for later in judged[index:]))
             if change.kind != "regression":  # no commit is at fault, so it ends once the value is back
-                remaining = min(remaining, *itertools.accumulate(later.step.size for later in judged[index:]))
+                lowest = min(itertools.accumulate(later.step.size for later in judged[index:]))
+                remaining = min(remaining, lowest - change.step.error)
             still_worse = change.own_size > 0 and remaining > min(least, change.own_size / 2)
             is_open = still_worse and change.after.position > policy.settled_until
             changes.append(dataclasses.replace(change, open=is_open))
