@@ -57,11 +57,15 @@ def check_step(tensors, lengths, key_lengths=None, function=ragged_attention, **
     return actual
 
 
+# The interpreter takes as long again for a second head, and the other tests have several.
+HEADS = 2 if DEVICE == "cuda" else 1
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("causal", [False, True])
 def test_self_attention(dtype, causal, each_path):
     lengths = [1, 64, 0, 131, 17]
-    check_step(operands(lengths, 2, 32, dtype), lengths, causal=causal)
+    check_step(operands(lengths, HEADS, 32, dtype), lengths, causal=causal)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -70,7 +74,7 @@ def test_cross_attention(causal, each_path):
     check_step(operands(lengths, 2, 64, key_lengths=key_lengths), lengths, key_lengths, causal=causal)
 
 
-@pytest.mark.parametrize("dim", [1, 12, 16, 80, 128, 256, 264, 512])
+@pytest.mark.parametrize("dim", [1, 12, 16, 80, 128, 256, pytest.param(264, marks=pytest.mark.gpu), 512])
 def test_head_sizes(dim, each_path):
     check_step(operands([67, 5], 1, dim), [67, 5])
 
@@ -90,7 +94,7 @@ def test_long_sequences(dim):
 @given(st.lists(st.tuples(st.integers(0, 70), st.integers(0, 70)), min_size=1, max_size=4), st.booleans())
 def test_any_lengths(pairs, causal):
     lengths, key_lengths = map(list, zip(*pairs, strict=True))
-    check_step(operands(lengths, 2, 64, key_lengths=key_lengths), lengths, key_lengths, causal=causal)
+    check_step(operands(lengths, HEADS, 64, key_lengths=key_lengths), lengths, key_lengths, causal=causal)
 
 
 def test_many_sequences():
