@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -7,6 +8,10 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     # Before perfkernels and Triton are imported: both read it once.
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell's background job ignores SIGINT, and so would every process that a test stops with it.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",
