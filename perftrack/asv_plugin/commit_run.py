@@ -25,6 +25,7 @@ from perftrack.worker.client import Worker, WorkerError
 
 _stock_run_series = runner._run_benchmark_single_param
 _PEER_TIMEOUT = 900  # torch.compile, on a cold cache
+_MESSAGE_LENGTH = 300
 
 
 class WarmSpawner(runner.Spawner):
@@ -58,6 +59,7 @@ class CommitRun:
         self._session, self._env, self._results, self._options = session, env, results, options
         self.benchmarks = self._still_to_do(benchmarks)
         self._benchmark_dir = os.path.abspath(benchmarks.benchmark_dir)
+        self._saving = results.path is not None and not options.get("quick")
         self._rounds_done: Counter[str] = Counter()
         self._beside_peers: dict[str, float | None] = {}
         ours = isinstance(env, PerftrackEnvironment)
@@ -82,19 +84,27 @@ class CommitRun:
         series = SeriesId(benchmark, index)
         if series.on_device:
             spawner = self._warm.get(benchmark["wall"], spawner)
-        saving = self._results.path is not None and not self._options.get("quick")
         with tempfile.NamedTemporaryFile("r") as details_file:
-            if saving:
+            if self._saving:
                 extra_params = {**extra_params, "perftrack_details": details_file.name}
             result = _stock_run_series(benchmark, spawner, index, extra_params=extra_params, **options)
             details = details_file.read()
         if result.errcode == WRONG_PACKAGE_STATUS:
             raise WrongPackageError(result.stderr)
-        if saving:
+        if self._saving:
             record = self._describe(series, result, details)
             self._results.note(series.name, record, self._session.run)
             self._save(series, result, record)
         return result
+
+    def note_unstarted(self) -> None:
+        """asv fails a series without starting it when its `setup_cache` or the suite's import fails."""
+        results, session = self._results, self._session
+        for series in selected_series(self.benchmarks) if self._saving else ():
+            name = series.benchmark["name"]
+            if results.errcode.get(name) and series.name not in results.details.series:
+                message = _why_unstarted(results.stderr[name])
+                results.note(series.name, Series(session.run_id, "failed", message), session.run)
 
     def _describe(self, series: SeriesId, result: Any, details: str) -> Series:
         status, message = _outcome(result)
@@ -189,11 +199,18 @@ def fail_unbuilt(session: Session, benchmarks: Any, env: Any, results: SafeResul
         results.note(series.name, Series(session.run_id, "failed", message), session.run)
 
 
+def _why_unstarted(stderr: str) -> str:
+    """asv's first line names the stage, and the last line that is not its own names the error."""
+    stage, *output = stderr.strip().splitlines()
+    cause = [line for line in output if line.strip() and not line.startswith("asv: ")][-1:] or output[-1:]
+    return ": ".join([stage.removeprefix("asv: "), *cause])[:_MESSAGE_LENGTH]
+
+
 def _outcome(result: Any) -> tuple[Status, str | None]:
     (value,) = result.result
     if value is None:
         lines = result.stderr.strip().splitlines()
-        return "failed", lines[-1][:300] if lines else f"exit status {result.errcode}"
+        return "failed", lines[-1][:_MESSAGE_LENGTH] if lines else f"exit status {result.errcode}"
     if isinstance(value, float) and math.isnan(value):
         reason = re.search(r"asv: skipped: \w+\(['\"](.*)['\"]\)", result.stderr)
         return "skipped", reason[1] if reason else None

@@ -84,6 +84,7 @@ def measuring_in(session: Session) -> Iterator[list[Path | None]]:
             patch.multiple(runner, _run_benchmark_single_param=commit.run_series),
         ):
             runner.run_benchmarks(commit.benchmarks, env, results=results, **settings)
+        commit.note_unstarted()
         saved.append(results.path)
         session.log_time_left()
         return results

@@ -16,8 +16,6 @@ from perftrack.asv_plugin.project import usable_environments
 from perftrack.asv_plugin.session import Session
 from perftrack.asv_plugin.suite import exactly
 from perftrack.errors import PerftrackError
-from perftrack.store.records import Series
-from perftrack.store.sidefile import SUFFIX, read_details, write_details
 from perftrack.sweep.archive import unpack
 from perftrack.sweep.parcels import Introduction, Snapshot, Task
 
@@ -77,24 +75,13 @@ class NodeRunner:
         shutil.rmtree(conf.results_dir, ignore_errors=True)
         known = staticmethod(lambda *_, regex: Benchmarks(conf, suite, regex))
         for environment, names in task.series.items():
-            earlier = set(folder.glob(f"*{SUFFIX}"))
             with (
                 measuring_in(self._session),
                 patch.multiple(run, get_repo=lambda _: repo),
                 patch.multiple(Benchmarks, discover=known),
             ):
                 run.Run.run(conf, [task.commit], bench=exactly(names), env_spec=[environment], pull=False)
-            (side_file,) = set(folder.glob(f"*{SUFFIX}")) - earlier
-            self._account_for(names, side_file)
         return {path.name: path.read_text(encoding="utf-8") for path in folder.iterdir()}
-
-    def _account_for(self, names: list[str], side_file: Path) -> None:
-        """asv never starts the series of a class whose `setup_cache` failed."""
-        details, session = read_details(side_file), self._session
-        details.runs[session.run_id] = session.run
-        for name in names:
-            details.series.setdefault(name, Series(session.run_id, "failed", "setup_cache failed"))
-        write_details(side_file, details)
 
     def _repo_of(self, snapshot: Snapshot) -> _SnapshotRepo:
         self._conf.perftrack = {"packages": snapshot.packages}  # there is no working tree to find them in

@@ -155,6 +155,14 @@ def test_a_killed_local_sweep_has_covered_the_range_and_resumes(toy, ray_folder)
     assert {path: path.read_bytes() for path in first} == first
 
 
+def test_a_failed_setup_cache_comes_back_as_a_failure(toy, ray_folder):
+    toy.write("benchmarks/suite.py", "def setup_cache(): 1 / 0\ndef track_one(): return 1")
+    commit = toy.commit()
+    toy.perftrack("sweep", "main^!", status=1, TMPDIR=str(ray_folder))
+    assert toy.values(commit) == {"suite.track_one": None}
+    assert "ZeroDivisionError" in toy.details(commit)["series"]["suite.track_one"]["message"]
+
+
 @pytest.mark.parametrize("count", [0, 1, 2, 3, 10, 100])
 def test_every_prefix_of_the_order_is_spread_over_the_range(count):
     order = coarse_to_fine(range(count))

@@ -81,3 +81,29 @@ def test_a_fault_fails_its_series_alone_and_order_changes_nothing(tmp_path, devi
     ) == pytest.approx((8 * 10**6, 8000), abs=16)
     toy.asv("run", "main^!", "--launch-method", "spawn", "-b", r"Order.*\(1000\)", **variables)
     assert toy.values(commit) == values
+
+
+UNSTARTED = """
+import os
+
+class Cached:
+    params = [1, 2]
+
+    def setup_cache(self):
+        assert "BREAK" not in os.environ, "no data to cache"
+
+    def track_number(self, number):
+        return number
+"""
+
+
+def test_a_series_that_asv_never_starts_is_recorded_as_failed(tmp_path):
+    toy = Toy(tmp_path, UNSTARTED)
+    commit = toy.commit()
+    toy.asv("run", "main^!")
+    toy.asv("run", "main^!", "-b", r"track_number\(2\)", status=2, BREAK="1")
+    kept, failed = (f"suite.Cached.track_number({number})" for number in (1, 2))
+    series = toy.details(commit)["series"]
+    assert toy.values(commit) == {kept: 1, failed: None}
+    assert (series[kept]["status"], series[failed]["status"]) == ("ok", "failed")
+    assert series[failed]["message"] == "setup_cache failed: AssertionError: no data to cache"
