@@ -17,6 +17,7 @@ from perftrack.gate import accepted, verdict
 from perftrack.gate.pairs import Item, PairRunner
 from perftrack.gate.statistics import LOOKS, PAIRS_PER_LOOK, SCREENING_PAIRS
 from perftrack.gate.verdict import Comparison, Outcome
+from perftrack.thresholds import ERROR_THRESHOLD, MEMORY_THRESHOLD
 
 _SERIES = "perftrack.asv_plugin.series"
 _IMPORT_TIMEOUT = 600
@@ -147,7 +148,7 @@ def _comparison(series: SeriesId, threshold: float) -> Comparison:
     if benchmark["type"] == "time":
         kind = "time"
     elif benchmark["unit"] == "bytes":
-        kind, threshold = "memory", verdict.MEMORY_THRESHOLD if series.on_device else threshold
+        kind, threshold = "memory", MEMORY_THRESHOLD if series.on_device else threshold
     elif "error" in benchmark["unit"]:
-        kind, threshold = "error", verdict.ERROR_THRESHOLD
+        kind, threshold = "error", ERROR_THRESHOLD
     return Comparison(series.name, kind, benchmark["unit"], threshold)

@@ -10,9 +10,6 @@ from perftrack.store.records import Identity
 
 GPU_THRESHOLD = 0.02
 CPU_THRESHOLD = 0.15
-MEMORY_THRESHOLD = 0.02
-# A new order of summation moves a rounding error by a few percent, and is no loss of accuracy.
-ERROR_THRESHOLD = 0.10
 # On an H100, a device time differs between two processes by about 0.25 µs, however short the kernel.
 GPU_RESOLUTION_SECONDS = 0.5e-6
 

@@ -14,6 +14,7 @@ from perftrack.report.drift import Drift, DriftGauge
 from perftrack.report.model import Benchmark, Commit, Records, SeriesKey, Track
 from perftrack.report.steps import Fit, Step, widened
 from perftrack.store.records import Kernel
+from perftrack.thresholds import ERROR_THRESHOLD, MEMORY_THRESHOLD
 
 Kind = Literal["regression", "improvement", "platform", "machine"]
 
@@ -62,8 +63,8 @@ class PlatformEvent:
 
 def default_threshold(benchmark: Benchmark) -> float:
     if benchmark.unit == "bytes":
-        return 0.02
-    return 0.10 if benchmark.method == "track_error" else 0.03
+        return MEMORY_THRESHOLD
+    return ERROR_THRESHOLD if benchmark.method == "track_error" else 0.03
 
 
 def traced_rows(series: Sequence[SeriesKey]) -> list[int]:
