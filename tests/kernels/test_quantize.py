@@ -71,6 +71,7 @@ def test_columns_of_several_tiles_whether_or_not_programs_wait(patience, monkeyp
     # The last has more tiles in a strip than the card has multiprocessors.
     for shape in [(16384, 4096), (3008, 68), (70000, 64)] if DEVICE == "cuda" else [(304, 68), (608, 8)]:
         check(pk.quantize_columnwise_and_transpose, randn(*shape, dtype=torch.float16))
+    backend.clear_plans()
 
 
 @pytest.mark.gpu
@@ -78,7 +79,6 @@ def test_columns_of_several_tiles_whether_or_not_programs_wait(patience, monkeyp
 @pytest.mark.parametrize("shape", [(4112, 3008), (4112, 3004)])
 def test_columns_wide_enough_to_prefetch(shape, dtype):
     check(pk.quantize_columnwise_and_transpose, randn(*shape, dtype=dtype))
-    backend.clear_plans()
 
 
 def test_ties_round_to_even():
