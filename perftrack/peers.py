@@ -10,6 +10,7 @@ from perftrack.benchmark import KernelBenchmark
 from perftrack.measure.ceilings import copy_call
 from perftrack.measure.memory import peak_bytes
 from perftrack.measure.timers import alternate, make_timer, median_time
+from perftrack.store.records import rounded
 from perftrack.worker.serve import summarize
 from perftrack.workload import Mode, Workload
 
@@ -53,7 +54,7 @@ def _measure_all(
         limits = {name: Workload(limit, benchmark.arguments) for name, limit in benchmark.limits().items()}
         fields["limits"] = measure_each(limits)
         floor = copy_call(int(benchmark.cost_of(request.mode).bytes_moved))
-        fields["floor_seconds"] = _rounded(median_time(floor))
+        fields["floor_seconds"] = rounded(median_time(floor))
     return fields
 
 
@@ -62,7 +63,7 @@ def _measure(benchmark: KernelBenchmark, workload: Workload, request: PeerReques
         return benchmark.distance_from_exact(workload)
     if request.method.startswith("peakmem_"):
         return peak_bytes(workload.call(request.mode))
-    return _rounded(median_time(workload.call(request.mode)))
+    return rounded(median_time(workload.call(request.mode)))
 
 
 def _wall_times(benchmark: KernelBenchmark, workloads: dict[str, Workload], mode: Mode) -> dict[str, Any]:
@@ -76,9 +77,5 @@ def _wall_times(benchmark: KernelBenchmark, workloads: dict[str, Workload], mode
     with contextlib.suppress(Exception):  # its own series reports it, and other commits need the peers
         ours = Workload(benchmark.kernel(), benchmark.arguments)
         timers[_OURS] = make_timer(ours.call(mode, wall=True), wall=True)
-    seconds = {name: _rounded(statistics.median(samples)) for name, samples in alternate(timers).items()}
+    seconds = {name: rounded(statistics.median(samples)) for name, samples in alternate(timers).items()}
     return {"beside_peers": seconds.pop(_OURS, None), "peers": seconds, "unsupported_peers": unsupported}
-
-
-def _rounded(seconds: float) -> float:
-    return float(f"{seconds:.5g}")

@@ -16,6 +16,7 @@ from perftrack.measure.memory import peak_bytes
 from perftrack.measure.state import seed
 from perftrack.measure.timers import Call, Timer, make_timer, take_samples
 from perftrack.measure.trace import trace_kernels
+from perftrack.store.records import rounded
 from perftrack.store.sidefile import to_json
 
 # (class, shape, mode) triples whose results this process has found within tolerance.
@@ -92,7 +93,7 @@ class DeviceTime(OnDevice, TimeBenchmark):
         samples = take_samples(timer, repeat[1] if isinstance(repeat, list | tuple) else repeat or None)
         if path := self.attribute("perftrack_details"):
             Path(path).write_text(json.dumps(self.details()))
-        return {"samples": [float(f"{sample:.5g}") for sample in samples], "number": timer.number}
+        return {"samples": [rounded(sample) for sample in samples], "number": timer.number}
 
     def details(self) -> dict[str, Any]:
         details: dict[str, Any] = {}

@@ -104,3 +104,8 @@ def series_name(benchmark: str, params: Iterable[str]) -> str:
     """The name that asv prints, and matches `--bench` against."""
     values = ", ".join(params)
     return f"{benchmark}({values})" if values else benchmark
+
+
+def rounded(seconds: float) -> float:
+    """A time as it is stored. More digits would be noise, and make the files longer."""
+    return float(f"{seconds:.5g}")
