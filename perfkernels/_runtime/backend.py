@@ -16,10 +16,10 @@ _INTERPRETER_IS_ON = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "tr
 TRITON_ON_CPU = _INTERPRETER_IS_ON
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_plan_caches: list[Any] = []
+_clearers: list[Callable[[], None]] = []
 _portable = False
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None))
-_MOST_PLANS = 1024
+MOST_PLANS = 1024
 
 
 @dataclass(frozen=True)
@@ -66,41 +66,18 @@ def import_kernels(module: str) -> ModuleType:
 
 def plan_cache(function: _Function) -> _Function:
     """Remember the launches worked out for a layout. Bounded, since lengths may differ on every call."""
-    cached = functools.lru_cache(maxsize=_MOST_PLANS)(function)
-    _plan_caches.append(cached)
+    cached = functools.lru_cache(maxsize=MOST_PLANS)(function)
+    clear_with_plans(cached.cache_clear)
     return cast(_Function, cached)
 
 
-class CheckedCalls(dict[tuple[Any, ...] | None, Any]):
-    """Plans by `signature`. A call like one that has passed its checks needs none."""
-
-    def __init__(self) -> None:
-        self.cache_clear = self.clear
-        _plan_caches.append(self)
-
-    def remember(self, key: tuple[Any, ...] | None, plan: Any) -> None:
-        if len(self) >= _MOST_PLANS:
-            self.clear()
-        if key is not None:
-            self[key] = plan
-
-
-def signature(settings: object, *tensors: Any) -> tuple[Any, ...] | None:
-    """All that checks and plans may depend on. None under torch.compile, and for what is no dense tensor."""
-    if torch.compiler.is_compiling():
-        return None
-    key = [settings]
-    try:
-        for tensor in tensors:
-            key += type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-    except (AttributeError, RuntimeError):
-        return None
-    return tuple(key)
+def clear_with_plans(clear: Callable[[], None]) -> None:
+    _clearers.append(clear)
 
 
 def clear_plans() -> None:
-    for cached in _plan_caches:
-        cached.cache_clear()
+    for clear in _clearers:
+        clear()
 
 
 @contextlib.contextmanager

@@ -97,6 +97,31 @@ class Launch:
         if aligned and device >= 0 and not known and (direct := _direct_entry(binary)):
             self._binaries[tuple(key)] = direct
 
+    def for_repeats(self) -> Callable[..., None]:
+        """For calls that all pass the same dtypes on the same device. It looks their binary up once."""
+        assert not self.descriptors
+        programs, fixed_arguments = self.programs, self.fixed_arguments
+        known, device = None, -1
+
+        def launch(*tensors: Any) -> None:
+            nonlocal known, device
+            if known and not known.hooks.calls and device == torch._C._cuda_getDevice():
+                addresses = []
+                for tensor in tensors:
+                    address = None if tensor is None else tensor.data_ptr()
+                    if address and address % 16:
+                        break
+                    addresses.append(address)
+                else:
+                    stream = torch._C._cuda_getCurrentRawStream(device)
+                    known.run(programs, 1, 1, stream, *known.header, *addresses, *fixed_arguments)
+                    return
+            self(*tensors)
+            device = tensors[0].get_device()
+            known = self._binaries.get((device, *(None if t is None else t.dtype for t in tensors)))
+
+        return launch
+
 
 class _DirectEntry(NamedTuple):
     run: Callable[..., None]

@@ -1,5 +1,6 @@
 """Allocates outputs and launches the kernels. Every tensor here is 3-D, and none is empty."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,40 +18,45 @@ _WIDE_ROW_BLOCK = 4096
 
 
 class ForwardPlan(NamedTuple):
-    modulate: Launch
+    modulate: Callable[..., None]
+    modulate_with_stats: Callable[..., None]
     statistics: Launch | None
     shapes: tuple[Sizes, Sizes, Sizes]
     """Of x, scale and shift."""
     stats_shape: Sizes | None
     output_options: dict[str, Any]
+    affine: bool
+    """Whether scale is LayerNorm's weight, to which no 1 is added."""
     backward_plans: dict[tuple[Sizes, ...], "BackwardPlan"]
     """By the strides of dy, x and scale, for those that need no copy."""
 
     def run(self, x: Tensor, scale: Tensor, shift: Tensor, save_stats: bool) -> tuple[Tensor, Tensor | None]:
-        """The tensors may be of any rank, if they lie in memory as those that the plan was made for."""
-        y = torch.empty_like(x, **self.output_options)
-        stats = None
-        if self.stats_shape and (save_stats or self.statistics):
-            stats = x.new_empty(self.stats_shape, dtype=torch.float32)
-            if self.statistics:
-                self.statistics(x, stats)
-        self.modulate(x, scale, shift, y, stats, None)
+        """The tensors may be of any rank, if their dtypes and layouts are those of the plan."""
+        y = torch.empty_like(x, **self.output_options) if self.output_options else torch.empty_like(x)
+        if not (self.stats_shape and (save_stats or self.statistics)):
+            self.modulate(x, scale, shift, y, None, None)
+            return y, None
+        stats = x.new_empty(self.stats_shape, dtype=torch.float32)
+        if self.statistics:
+            self.statistics(x, stats)
+        self.modulate_with_stats(x, scale, shift, y, stats, None)
         return y, stats
 
 
 def plan_forward(
-    x: Tensor, scale: Tensor, shift: Tensor, eps: float | None, out_dtype: torch.dtype
+    x: Tensor, scale: Tensor, shift: Tensor, eps: float | None, out_dtype: torch.dtype, affine: bool = False
 ) -> ForwardPlan:
     """The tensors have unit stride in their last dimension."""
     shape = x.shape
-    launches = forward_launches(
-        x.device, eps, shape, x.stride(), scale.shape, scale.stride(), shift.shape, shift.stride()
+    modulate, statistics = forward_launches(
+        x.device, eps, shape, x.stride(), scale.shape, scale.stride(), shift.shape, shift.stride(), affine
     )
     options: dict[str, Any] = {}
     if out_dtype != x.dtype or not x.is_contiguous():
         options = {"dtype": out_dtype, "memory_format": torch.contiguous_format}
     stats_shape = None if eps is None else (shape[0], shape[1], 2)
-    return ForwardPlan(*launches, (shape, scale.shape, shift.shape), stats_shape, options, {})
+    launches = modulate.for_repeats(), modulate.for_repeats(), statistics
+    return ForwardPlan(*launches, (shape, scale.shape, shift.shape), stats_shape, options, affine, {})
 
 
 def forward(
@@ -96,9 +102,11 @@ class BackwardPlan(NamedTuple):
         return dx, dscale, dshift
 
 
-def plan_backward(dy: Tensor, x: Tensor, scale: Tensor, norm: bool, shift_shape: Sizes) -> BackwardPlan:
+def plan_backward(
+    dy: Tensor, x: Tensor, scale: Tensor, norm: bool, shift_shape: Sizes, affine: bool = False
+) -> BackwardPlan:
     return backward_launches(
-        x.device, norm, x.shape, x.stride(), scale.shape, scale.stride(), dy.stride(), shift_shape
+        x.device, norm, x.shape, x.stride(), scale.shape, scale.stride(), dy.stride(), shift_shape, affine
     )
 
 

@@ -1,4 +1,4 @@
-"""Checks, autograd and dispatch for the modulate family."""
+"""Checks, custom ops and dispatch for the modulate family."""
 
 import math
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfkernels._runtime.autograd import first_order_only, quick_apply
-from perfkernels._runtime.backend import CheckedCalls, is_traced, signature, uses_triton
+from perfkernels._runtime.backend import is_traced, uses_triton
+from perfkernels._runtime.checked_calls import CheckedCalls
 from perfkernels._runtime.checks import check_eps, check_tensor
 from perfkernels._runtime.launch import unit_stride
-from perfkernels.modulate import _launch, reference
+from perfkernels.modulate import _launch, eager, reference
 
 
 def fused_modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -31,14 +31,13 @@ def layer_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e
     return _modulate(x, scale, shift, float(eps))
 
 
-_checked_calls = CheckedCalls()
+_checked_calls = CheckedCalls[_launch.ForwardPlan]()
 
 
 def _modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float | None) -> Tensor:
     autocast = eps is not None and torch.is_autocast_enabled("cuda")
-    key = signature((eps, autocast), x, scale, shift)
-    if key is not None and (plan := _checked_calls.get(key)):
-        return _run(plan, x, scale, shift)
+    if plan := _checked_calls.find((eps, autocast), x, scale, shift):
+        return eager.run(plan, x, scale, shift)
 
     check_tensor("x", x)
     check_tensor("scale", scale, x.device)
@@ -56,20 +55,10 @@ def _modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float | None) -> Ten
         return _forward_op(*rows, eps, out_dtype)[0].view(x.shape)
     rows = unit_stride(rows[0]), unit_stride(rows[1]), unit_stride(rows[2])
     plan = _launch.plan_forward(*rows, eps, out_dtype)
-    if not all(map(_same_memory, rows, (x, scale, shift))):
-        return _run(plan, *rows).view(x.shape)
-    _checked_calls.remember(key, plan)
-    return _run(plan, x, scale, shift)
-
-
-def _same_memory(view: Tensor, tensor: Tensor) -> bool:
-    return view.data_ptr() == tensor.data_ptr() and view.numel() == tensor.numel()
-
-
-def _run(plan: _launch.ForwardPlan, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    if torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad or shift.requires_grad):
-        return _apply(x, scale, shift, plan)
-    return plan.run(x, scale, shift, False)[0]
+    if not all(map(eager.same_memory, rows, (x, scale, shift))):
+        return eager.run(plan, *rows).view(x.shape)
+    _checked_calls.remember(plan, (eps, autocast), x, scale, shift)
+    return eager.run(plan, x, scale, shift)
 
 
 def _rows_shape(shape: torch.Size) -> tuple[int, int, int]:
@@ -94,36 +83,6 @@ def _as_rows(name: str, modifier: Tensor, x: Tensor) -> Tensor:
     if tokens == 1:
         return modifier.reshape(batch, 1, dim)
     return modifier.reshape(shape).expand(full).reshape(_rows_shape(full))
-
-
-class _Modulate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, plan: _launch.ForwardPlan) -> Tensor:
-        y, stats = plan.run(x, scale, shift, True)
-        ctx.save_for_backward(x, scale, stats)
-        ctx.layout = plan, shift.shape, shift.dtype
-        return y
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, scale, stats = ctx.saved_tensors
-        forward, *shift_layout = ctx.layout
-        # Hooks on saved tensors may hand them back with other strides.
-        key = dy.stride(), x.stride(), scale.stride()
-        if plan := forward.backward_plans.get(key):
-            return *plan.run(dy, x, scale, stats, *shift_layout), None
-
-        x_rows, scale_rows, shift_rows = forward.shapes
-        rows = [unit_stride(t) for t in (dy.reshape(x_rows), x.reshape(x_rows), scale.reshape(scale_rows))]
-        plan = _launch.plan_backward(rows[0], rows[1], rows[2], stats is not None, shift_rows)
-        if all(map(_same_memory, rows, (dy, x, scale))):
-            forward.backward_plans[key] = plan
-        dx, dscale, dshift = plan.run(rows[0], rows[1], rows[2], stats, *shift_layout)
-        return dx.view(x.shape), dscale.view(scale.shape), dshift, None
-
-
-_apply = quick_apply(_Modulate)
 
 
 @torch.library.custom_op("perfkernels::modulate", mutates_args=())

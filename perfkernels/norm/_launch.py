@@ -5,7 +5,7 @@ from torch import Tensor
 
 from perfkernels._runtime.launch import unit_stride
 from perfkernels.modulate._configs import WIDEST_ROW
-from perfkernels.modulate._launch import backward_launches, forward_launches
+from perfkernels.modulate._launch import ForwardPlan, backward_launches, forward_launches, plan_forward
 from perfkernels.quantize._launch import empty_codes, empty_state, quantize_rows
 from perfkernels.quantize.reference import ROWWISE
 
@@ -37,6 +37,14 @@ def normalize(
     y, stats = empty_normalized(x, weight, bias, eps, out_dtype)
     _forward(x, weight, bias, eps, y, stats, None)
     return y, stats
+
+
+def plan_normalize(
+    x: Tensor, weight: Tensor, bias: Tensor, eps: float, out_dtype: torch.dtype
+) -> ForwardPlan:
+    """For contiguous tensors. `x` may have any rank."""
+    rows, weight, bias = (tensor.view(1, -1, x.shape[-1]) for tensor in (x, weight, bias))
+    return plan_forward(rows, weight, bias, eps, out_dtype, affine=True)
 
 
 def normalize_quantize(

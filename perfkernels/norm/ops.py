@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from perfkernels._runtime.autograd import first_order_only
-from perfkernels._runtime.backend import uses_triton
+from perfkernels._runtime.backend import is_traced, uses_triton
+from perfkernels._runtime.checked_calls import CheckedCalls
 from perfkernels._runtime.checks import check_eps, check_rank, check_tensor
 from perfkernels._runtime.dispatch import primitive
+from perfkernels.modulate import eager
+from perfkernels.modulate._launch import ForwardPlan
 from perfkernels.norm import _launch, reference
 from perfkernels.quantize.ops import as_matrix
 
@@ -18,6 +21,7 @@ normalize_quantize = primitive(
     "layer_norm_quantize", _launch.normalize_quantize, reference.normalize_quantize, _launch.empty_quantized
 )
 _gradients = primitive("layer_norm_backward", _launch.gradients, reference.gradients, _launch.empty_gradients)
+_checked_calls = CheckedCalls[ForwardPlan]()
 
 
 def layer_norm(
@@ -27,14 +31,35 @@ def layer_norm(
 
     The result is contiguous and has `x`'s dtype, except that under CUDA autocast it is float32.
     """
+    check_eps(eps)
+    eps, autocast = float(eps), torch.is_autocast_enabled("cuda")
+    if weight is not None and bias is not None and (plan := _plan(x, weight, bias, eps, autocast)):
+        return eager.run(plan, x, weight, bias)
     check_layer_norm(x, weight, bias, eps)
-    out_dtype = torch.float32 if x.is_cuda and torch.is_autocast_enabled("cuda") else x.dtype
-    arguments = as_matrix(x), weight, bias, float(eps), out_dtype
+    arguments = as_matrix(x), weight, bias, eps, _out_dtype(x, autocast)
     if uses_triton(x) and torch.is_grad_enabled():
         y = _LayerNorm.apply(*arguments)
     else:
         y = normalize(*arguments)[0]
     return y if x.ndim == 2 else y.view(x.shape)
+
+
+def _plan(x: Tensor, weight: Tensor, bias: Tensor, eps: float, autocast: bool) -> ForwardPlan | None:
+    """For the usual eager call, which takes the host less time as a modulate."""
+    if plan := _checked_calls.find((eps, autocast), x, weight, bias):
+        return plan
+    check_layer_norm(x, weight, bias, eps)
+    if not uses_triton(x) or is_traced(x, weight, bias) or x.numel() == 0:
+        return None
+    if not (x.is_contiguous() and weight.is_contiguous() and bias.is_contiguous()):
+        return None
+    plan = _launch.plan_normalize(x, weight, bias, eps, _out_dtype(x, autocast))
+    _checked_calls.remember(plan, (eps, autocast), x, weight, bias)
+    return plan
+
+
+def _out_dtype(x: Tensor, autocast: bool) -> torch.dtype:
+    return torch.float32 if autocast and x.is_cuda else x.dtype
 
 
 def check_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:

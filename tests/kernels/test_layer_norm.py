@@ -87,6 +87,7 @@ def test_follows_autocast_and_takes_fp32_parameters():
 
 def test_reference_path(monkeypatch):
     monkeypatch.setattr(backend, "TRITON_ON_CPU", False)
+    backend.clear_plans()
     check([value.cpu() for value in operands(5, 33, dtype=torch.bfloat16)], dy=torch.randn(5, 33).bfloat16())
 
 
@@ -134,5 +135,7 @@ def test_the_module_takes_the_place_of_torchs(shape, options):
     ],
 )
 def test_bad_arguments_are_named(name, value, error):
-    with pytest.raises(error, match=f"^{name} "):
-        layer_norm(**{"x": randn(4, 8)} | {name: value()})
+    for good in ({"x": randn(4, 8)}, dict(zip(("x", "weight", "bias"), operands(4, 8), strict=True))):
+        layer_norm(**good)  # a remembered plan must not let the bad call through
+        with pytest.raises(error, match=f"^{name} "):
+            layer_norm(**good | {name: value()})

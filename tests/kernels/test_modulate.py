@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -124,6 +126,30 @@ def test_any_batch_and_length(function, batch, tokens, dim):
 def test_any_strides(function, view):
     check(function, *chunked(3, 10, 64))  # the same shape with other strides must not share a launch
     check(function, view(), view()[:, :1], view(), dy=view())
+
+
+@both
+def test_a_repeated_call_skips_its_checks_and_no_other_does(function):
+    backend.clear_plans()
+    x, scale, shift = chunked(2, 6, 64)
+    function(x, scale, shift)
+    with mock.patch("perfkernels.modulate.ops.check_tensor") as check_tensor:
+        function(x + 1, scale, shift)
+        check_tensor.assert_not_called()
+        for other in ((x.half(), scale, shift), (x, scale.clone(), shift), (x, scale, shift[:1])):
+            check_tensor.reset_mock()
+            torch.testing.assert_close(function(*other), in_torch(function)(*(t.float() for t in other)))
+            check_tensor.assert_called()
+
+
+@both
+def test_repeated_calls_follow_alignment_and_the_need_for_gradients(function):
+    _, scale, shift = chunked(2, 6, 64)
+    for start in (0, 0, 1, 0):
+        x = randn(2 * 6 * 64 + 1)[start:][: 2 * 6 * 64].view(2, 6, 64)
+        for modifiers in ((scale, shift), (scale, scale)):
+            torch.testing.assert_close(function(x, *modifiers), in_torch(function)(x, *modifiers))
+        check(function, x, scale, shift)
 
 
 def test_gradient_of_a_sum_has_stride_zero():
