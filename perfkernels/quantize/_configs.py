@@ -11,6 +11,8 @@ WIDEST_ROW = 16384
 PATIENCE = 2048
 # How far ahead it prefetches meanwhile: a quarter of Hopper's L2.
 PREFETCH_BYTES = 12 * 2**20
+# With more, fewer programs would fit an SM's registers than fit its shared memory.
+COLUMNS_REGISTERS = 80
 
 
 class RowTile(NamedTuple):
@@ -83,10 +85,10 @@ def absmax_tile(by_column: bool) -> Tile:
 
 
 def columns_tile(itemsize: int) -> Tile:
-    """It waits in registers for its columns' absmax."""
-    return Tile(256, 64, 4 if itemsize == 2 else 8)
+    """It waits in shared memory for its columns' absmax. The kernel fixes all but the rows."""
+    return Tile(256, 128 // itemsize, 4)
 
 
 def codes_tile(transpose: bool, aligned: bool = True) -> Tile:
     """Unaligned codes are stored a byte at a time, and each byte's address takes registers."""
-    return Tile(128, 64 if aligned else 32, 4) if transpose else Tile(16, 256, 4)
+    return Tile(128, 64 if aligned else 16, 4) if transpose else Tile(16, 256, 4)

@@ -2,9 +2,8 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
-_SIZES = ["rows", "row_units", "width_units", "stride", "tiles", "ahead"]
+_SIZES = ["rows", "row_units", "width_units", "stride", "tiles"]
 GLOBAL, ROWWISE, COLUMNWISE = (tl.constexpr(scope) for scope in range(3))
 
 
@@ -112,62 +111,6 @@ def quantize_tiles(
         absmax = tl.load(state_ptr + column, column < width, 1.0)
     targets = column * rows + row if TRANSPOSE else row * width + column
     tl.store(codes_ptr + targets, _codes(x, absmax), inside)
-
-
-@triton.jit
-def _prefetch(first_ptr, top, rows, stride, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr):
-    """Ask for a tile to be brought into L2, a line of 128 bytes at a time."""
-    LINE: tl.constexpr = 1024 // first_ptr.dtype.element_ty.primitive_bitwidth
-    start = tl.arange(0, BLOCK_R * BLOCK_D // LINE) * LINE
-    lines = first_ptr + tl.minimum(top + start // BLOCK_D, rows - 1) * stride + start % BLOCK_D
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit(do_not_specialize=_SIZES)
-def quantize_columns(
-    x_ptr, state_ptr, codes_ptr, row_units: tl.int64, width_units: tl.int64, stride: tl.int64,
-    ahead: tl.int32, ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr,
-    PATIENCE: tl.constexpr, PREFETCH: tl.constexpr, EARLY: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
-):  # fmt: skip
-    """One program owns one tile: it reads it of x once, and writes it of the transposed codes.
-
-    In between it raises the zeroed state, and waits until the rest of its strip of columns has. A counter for
-    each strip follows the state. Nothing guarantees that those programs run, so one that has asked PATIENCE
-    times reads the whole strip itself. To keep memory busy, it prefetches the tile `ahead` strips on.
-    """
-    rows, width = row_units * ROW_ALIGN, width_units * ALIGN
-    down = tl.cdiv(rows, BLOCK_R).to(tl.int32)
-    strip = tl.program_id(0) // down
-    top = (tl.program_id(0) % down).to(tl.int64) * BLOCK_R
-    row = top + tl.arange(0, BLOCK_R)[:, None]
-    column = strip.to(tl.int64) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
-    inside = (row < rows) & (column < width)
-    if EARLY:
-        gdc_wait()
-    x = tl.load(x_ptr + row * stride * ALIGN + column, inside, 0.0)
-    state_ptr = state_ptr.to(tl.pointer_type(tl.int32))
-    tl.atomic_max(
-        state_ptr + column, tl.max(_magnitude_bits(x), 0, keep_dims=True), column < width, "relaxed"
-    )
-    tl.debug_barrier()  # one thread counts for all
-    arrived, asked = tl.atomic_add(state_ptr + width + strip, 1, sem="acq_rel") + 1, 0
-    if PREFETCH:
-        later = (strip + ahead).to(tl.int64) * BLOCK_D
-        if later + BLOCK_D <= width:
-            _prefetch(x_ptr + later, top, rows, stride * ALIGN, BLOCK_R, BLOCK_D)
-    while (arrived < down) & (asked < PATIENCE):
-        arrived, asked = tl.atomic_add(state_ptr + width + strip, 0, sem="acquire"), asked + 1
-    if arrived < down:
-        bits = tl.zeros((16, BLOCK_D), tl.int32)
-        for first in range(0, rows, 16):
-            near = first + tl.arange(0, 16)[:, None]
-            other = tl.load(x_ptr + near * stride * ALIGN + column, (near < rows) & (column < width), 0.0)
-            bits = tl.maximum(bits, _magnitude_bits(other))
-        tl.atomic_max(state_ptr + column, tl.max(bits, 0, keep_dims=True), column < width, "relaxed")
-        tl.debug_barrier()
-    absmax = tl.load(state_ptr + column, column < width, 0, cache_modifier=".cg").to(tl.float32, bitcast=True)
-    tl.store(codes_ptr + column * rows + row, _codes(x, absmax), inside)
 
 
 @triton.jit(do_not_specialize=_SIZES)

@@ -61,11 +61,12 @@ def codes(x: Tensor, state: Tensor, scope: int, transpose: bool) -> Tensor:
 def quantize_columns(x: Tensor) -> tuple[Tensor, Tensor]:
     """The transposed codes, and the state."""
     x, width = unit_stride(x), x.shape[1]
-    launch = _columns_launch(_layout(x), x.dtype.itemsize)
-    if launch is None:
+    plan = None if x.data_ptr() % 16 else _columns_plan(_layout(x), x.dtype.itemsize)
+    if plan is None:
         state = absmax(x, COLUMNWISE)
         return codes(x, state, COLUMNWISE, True), state
-    state_and_counters = x.new_zeros(2 * width, dtype=torch.float32)
+    launch, counters = plan
+    state_and_counters = x.new_zeros(width + counters, dtype=torch.float32)
     result = empty_codes(x, transpose=True)
     launch(x, state_and_counters, result)
     return result, state_and_counters[:width]
@@ -190,7 +191,7 @@ def _absmax_launch(layout: Layout, scope: int) -> Launch:
 
 @plan_cache
 def _codes_launch(layout: Layout, scope: int, transpose: bool) -> Launch:
-    row_align = _row_alignment(layout) if transpose else 1
+    row_align = 16 if transpose and layout[1] % 16 == 0 else 1
     tile = _configs.codes_tile(transpose, row_align > 1)
     return _tiled(
         _kernels().quantize_tiles, layout, tile, ROW_ALIGN=row_align, SCOPE=scope, TRANSPOSE=transpose
@@ -198,28 +199,29 @@ def _codes_launch(layout: Layout, scope: int, transpose: bool) -> Launch:
 
 
 @plan_cache
-def _columns_launch(layout: Layout, itemsize: int) -> Launch | None:
-    """None where a strip of columns has more tiles than the card is sure to hold, or a tile would spill."""
+def _columns_plan(layout: Layout, itemsize: int) -> tuple[Launch, int] | None:
+    """The one-pass launch, and the room for its counters.
+
+    None where it could not move whole words, or a strip has more tiles than the card is sure to hold.
+    """
     device, rows, width, stride = layout
-    if _row_alignment(layout) == 1 or common_alignment(width, stride) < 4:
-        return None
     target, tile = target_of(device), _configs.columns_tile(itemsize)
-    if not target.hopper or ceil_div(rows, tile.rows) > target.multiprocessors:
+    if not target.has_hopper_features or ceil_div(rows, tile.rows) > target.multiprocessors:
         return None
-    return _tiled(
-        _kernels().quantize_columns,
+    kernels = import_kernels("perfkernels.quantize._kernels_hopper")
+    if rows % kernels.RUN.value or common_alignment(width, stride) < 4:
+        return None
+    launch = _tiled(
+        kernels.quantize_columns,
         layout,
         tile,
         ceil_div(_configs.PREFETCH_BYTES, rows * tile.columns * itemsize),
-        ROW_ALIGN=_row_alignment(layout),
-        PATIENCE=_configs.PATIENCE if target.has_hopper_features else 1,
-        PREFETCH=target.has_hopper_features,
-        EARLY=target.has_hopper_features,
+        ROW_ALIGN=kernels.RUN.value,
+        PATIENCE=_configs.PATIENCE,
+        EARLY=True,
     )
-
-
-def _row_alignment(layout: Layout) -> int:
-    return 16 if layout[1] % 16 == 0 else 1
+    launch.options["maxnreg"] = _configs.COLUMNS_REGISTERS
+    return launch, ceil_div(width, tile.columns) * kernels.COUNTER_STRIDE.value
 
 
 @plan_cache

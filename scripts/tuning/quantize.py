@@ -31,7 +31,7 @@ def searches() -> Iterator[Search]:
                 2,
                 functools.partial(_launch.absmax, scope=scope),
             )
-        tiles = _tiles((128, 256, 512), (32, 64, 128), (1,))
+        tiles = (Tile(rows, 64, 4) for rows in (128, 256, 512))
         yield _search("columns", "columns_tile", tiles, shape, 3, _launch.quantize_columns)
         for name, transpose in (("plain", False), ("transposed", True)):
             tiles = (

@@ -22,7 +22,13 @@ def usual_layers():
 
 
 def odd_columns():
-    quantize_columnwise_and_transpose(torch.empty(3000, 1024, dtype=torch.float16))
+    quantize_columnwise_and_transpose(torch.empty(3001, 1024, dtype=torch.float16))
+
+
+def one_pass_columns():
+    for dtype in (torch.float16, torch.bfloat16, torch.float32):
+        for rows in (264, 512):
+            quantize_columnwise_and_transpose(torch.empty(rows, 1024, dtype=dtype))
 
 
 def many_lengths():
@@ -41,6 +47,13 @@ def test_usual_layers_use_tensor_cores_fit_and_do_not_spill(capability):
 
 def test_columns_of_an_odd_length_do_not_spill():
     assert [binary["stack_bytes"] for binary in binaries_of(odd_columns, 90)] == [0, 0]
+
+
+def test_six_programs_of_the_one_pass_column_quantizer_fit_an_sm():
+    binaries = binaries_of(one_pass_columns, 90)
+    assert [(binary["name"], binary["stack_bytes"]) for binary in binaries] == [("quantize_columns", 0)] * 3
+    assert max(binary["registers"] for binary in binaries) * 128 * 6 <= 65536
+    assert max(binary["shared_bytes"] + 1024 for binary in binaries) * 6 <= SHARED_BYTES[90]
 
 
 def test_a_new_length_compiles_nothing():

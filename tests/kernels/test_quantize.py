@@ -64,21 +64,41 @@ def test_wide_rows_and_their_column_sums(dim, monkeypatch):
     torch.testing.assert_close(quantize_rows(x, True)[2], x.float().sum(0))
 
 
-@pytest.mark.parametrize("patience", [0, pytest.param(_configs.PATIENCE, marks=pytest.mark.gpu)])
-def test_columns_of_several_tiles_whether_or_not_programs_wait(patience, monkeypatch):
-    monkeypatch.setattr(_configs, "PATIENCE", patience)
+@pytest.fixture(params=[0, _configs.PATIENCE])
+def each_patience(request, monkeypatch):
+    monkeypatch.setattr(_configs, "PATIENCE", request.param)
     backend.clear_plans()
-    # The last has more tiles in a strip than the card has multiprocessors.
-    for shape in [(16384, 4096), (3008, 68), (70000, 64)] if DEVICE == "cuda" else [(304, 68), (608, 8)]:
-        check(pk.quantize_columnwise_and_transpose, randn(*shape, dtype=torch.float16))
+    yield
     backend.clear_plans()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(4112, 3008), (4112, 3004)])
-def test_columns_wide_enough_to_prefetch(shape, dtype):
-    check(pk.quantize_columnwise_and_transpose, randn(*shape, dtype=dtype))
+def test_columns_of_several_tiles_whether_or_not_programs_wait(dtype, each_patience):
+    # The last has more tiles in a strip than the card has multiprocessors.
+    for shape in [(16384, 4096), (3000, 68), (8, 4), (70000, 64)]:
+        check(pk.quantize_columnwise_and_transpose, randn(*shape, dtype=dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "columns", [slice(3008), slice(3004), slice(8, 3000), slice(1, 3009), slice(4, 3012)]
+)
+def test_columns_wide_enough_to_prefetch(columns, dtype):
+    x = randn(4104, 3024, dtype=dtype)
+    for view in (x[:, columns], x[:, columns].clone(), x[:1, columns].expand(4104, -1)):
+        check(pk.quantize_columnwise_and_transpose, view)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_one_pass_over_columns_keeps_an_overflow_to_its_column(dtype, each_patience):
+    x = randn(1024, 72, dtype=dtype)
+    x[3, 0], x[500, 9], x[1023, 66], x[:, 70] = math.nan, -math.inf, -math.nan, 0
+    codes, state = pk.quantize_columnwise_and_transpose(x)
+    torch.testing.assert_close(state, x.float().abs().amax(0), rtol=0, atol=0, equal_nan=True)
+    assert (~codes.any(1)).nonzero().flatten().tolist() == [0, 9, 66, 70]
 
 
 def test_ties_round_to_even():
@@ -207,7 +227,7 @@ def test_bad_arguments_are_named():
 
 @pytest.mark.gpu
 @huge
-@pytest.mark.parametrize("shape", [(58300, 36864), (131100, 16384)])
+@pytest.mark.parametrize("shape", [(58300, 36864), (131100, 16384), (16384, 131200)])
 def test_more_than_2_to_the_31_elements(shape):
     x = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
     codes, state = pk.quantize_rowwise(x)
