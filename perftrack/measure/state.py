@@ -1,6 +1,7 @@
 """Keeps one series from changing the next one in the same process."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import importlib
@@ -10,6 +11,8 @@ from collections.abc import Iterator
 import torch
 
 from perftrack.measure.device import on_gpu
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 
 
 def seed() -> None:
@@ -32,6 +35,17 @@ def load_compiler() -> None:
             importlib.import_module(module)
     gc.collect()
     gc.freeze()
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Stop glibc from returning freed CPU tensors to the system.
+
+    Whether it does depends on earlier allocations, and faulting them back in can slow a call fivefold.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it takes
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 @contextlib.contextmanager

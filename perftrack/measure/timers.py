@@ -14,6 +14,7 @@ import torch
 from perftrack.errors import PerftrackError
 from perftrack.measure.averages import midmean
 from perftrack.measure.device import exclusive, on_gpu, synchronize
+from perftrack.measure.state import keep_freed_memory
 
 # Only sizes the hold; whether the hold was long enough is checked for every sample.
 _CYCLES_PER_SECOND = 2e9
@@ -119,6 +120,8 @@ class WallTimer:
 
 def make_timer(call: Call, wall: bool = False) -> Timer:
     """A warmed-up timer. On a CPU, device time is wall time."""
+    if not on_gpu():
+        keep_freed_memory()
     with exclusive():
         return DeviceTimer(call) if on_gpu() and not wall else WallTimer(call)
 

@@ -1,5 +1,9 @@
 import math
+import os
+import platform
 import statistics
+import subprocess
+import sys
 import time
 
 import pytest
@@ -35,6 +39,26 @@ def test_peak_counts_what_is_live_at_once_and_not_what_was_live_before():
 
     kept = allocate(10**6)
     assert peak_bytes(Call(lambda: [allocate(1000).numel(), allocate(300), allocate(800), kept])) == 1100
+
+
+PAGE_FAULTS = """
+import resource, torch
+from perftrack.measure.timers import Call, make_timer
+
+timer = make_timer(Call(lambda: [torch.ones(2**18) for _ in range(32)]))
+before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+for _ in range(10):
+    timer.sample()
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's allocator")
+def test_a_cpu_timing_does_not_fault_its_temporaries_back_in():
+    # glibc's first threshold, fixed: left alone, it drifts with what the process has freed.
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "MALLOC_MMAP_THRESHOLD_": "131072"}
+    faults = subprocess.check_output([sys.executable, "-c", PAGE_FAULTS], env=environment)
+    assert int(faults) < 32 * 2**20 // 4096  # the pages of one call
 
 
 def test_side_file_format_1_opens_whole(tmp_path):
