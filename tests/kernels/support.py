@@ -28,15 +28,22 @@ def step(function, inputs, dy):
     return y.detach(), *torch.autograd.grad(y, leaves, dy.to(y.dtype))
 
 
-def assert_as_accurate_as_torch(actual, torchs, exact):
-    """Both the RMS and the largest error are at most twice torch's, give or take a few roundings."""
+def assert_as_accurate_as_torch(actual, torchs, exact, terms=0.0):
+    """Both the RMS and the largest error are at most twice torch's, give or take a few roundings.
+
+    A result that is zero because its terms cancel has no size of its own to round, so it may keep a few fp32
+    roundings of `terms`, the size of what cancelled. For any other result, `terms` changes nothing.
+    """
     assert (actual.shape, actual.dtype) == (torchs.shape, torchs.dtype)
     if exact.numel() == 0:
         return
     # In fp32 torch's error can be zero by luck, and the order of a sum decides the rest.
     roundings = 4 if actual.dtype == torch.float32 else 0.5
+    # The float64 reference keeps a few roundings of the cancelled terms too.
+    is_zero = exact.abs().max() <= 16 * torch.finfo(torch.float64).eps * terms
+    residue = 4 * torch.finfo(torch.float32).eps * terms if is_zero else 0.0
     for size in (lambda t: t.square().mean().sqrt(), lambda t: t.abs().max()):
-        slack = roundings * torch.finfo(actual.dtype).eps * size(exact)
+        slack = (roundings * torch.finfo(actual.dtype).eps * size(exact)).clamp(min=residue)
         assert size(actual.double() - exact) <= torch.maximum(2 * size(torchs.double() - exact), slack)
 
 

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -44,6 +44,12 @@ def torch_attention(q, k, v, lengths, key_lengths=None, causal=False, scale=None
     return torch.cat(parts)
 
 
+def cancelling_terms(q, k, lengths, key_lengths):
+    """The size of the terms in the gradients of q and k, which cancel where every query sees a single key."""
+    queries = max(rows if keys else 0 for rows, keys in zip(lengths, key_lengths, strict=True))
+    return (queries * q.shape[-1]) ** 0.5 * torch.cat([q, k]).abs().max().item() if queries else 0.0
+
+
 def check_step(tensors, lengths, key_lengths=None, function=ragged_attention, **options):
     *qkv, dy = tensors
     ours = partial(function, offsets=offsets_of(lengths), max_len=max(lengths), **options)
@@ -52,7 +58,9 @@ def check_step(tensors, lengths, key_lengths=None, function=ragged_attention, **
     torchs = partial(torch_attention, lengths=lengths, key_lengths=key_lengths, **options)
     actual = step(ours, qkv, dy)
     expected = step(torchs, [t.contiguous() for t in qkv], dy.contiguous())
-    for results in zip(actual, expected, step(torchs, [t.double() for t in qkv], dy), strict=True):
+    exact = step(torchs, [t.double() for t in qkv], dy)
+    terms = cancelling_terms(*qkv[:2], lengths, key_lengths or lengths)
+    for results in zip(actual, expected, exact, (0.0, terms, terms, 0.0), strict=True):
         assert_as_accurate_as_torch(*results)
     return actual
 
@@ -92,9 +100,31 @@ def test_long_sequences(dim):
 
 
 @given(st.lists(st.tuples(st.integers(0, 70), st.integers(0, 70)), min_size=1, max_size=4), st.booleans())
+@example([(68, 1)], True)  # with one key, the true gradients of q and k are zero
+@example([(1, 9)], True)  # so they are for a causal query, which sees only the first key
 def test_any_lengths(pairs, causal):
     lengths, key_lengths = map(list, zip(*pairs, strict=True))
     check_step(operands(lengths, HEADS, 64, key_lengths=key_lengths), lengths, key_lengths, causal=causal)
+
+
+@pytest.mark.parametrize("wrong", [0, 1], ids=["dq", "dk"])
+@pytest.mark.parametrize(("keys", "error"), [(1, 5e-4), (1, torch.nan), (0, 1e-7)])
+def test_the_comparison_rejects_a_wrong_gradient_where_the_true_one_is_zero(wrong, keys, error):
+    def spoiled(*qkv, **options):
+        qkv[wrong].register_hook(lambda grad: torch.cat([grad[:-1], grad[-1:] + error]))
+        return ragged_attention(*qkv, **options)
+
+    lengths, key_lengths = [68, 0], [keys, 1]
+    tensors = operands(lengths, 1, 64, key_lengths=key_lengths)
+    check_step(tensors, lengths, key_lengths)
+    with pytest.raises(AssertionError):
+        check_step(tensors, lengths, key_lengths, function=spoiled)
+
+
+def test_the_comparison_allows_nothing_more_for_a_result_that_is_only_small():
+    exact = torch.full((4,), 1e-6, dtype=torch.float64)
+    with pytest.raises(AssertionError):
+        assert_as_accurate_as_torch(exact.float() * 1.001, exact.float(), exact, terms=100.0)
 
 
 def test_many_sequences():
