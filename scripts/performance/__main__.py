@@ -27,9 +27,8 @@ def main() -> int:
     if len(found) != 1:
         raise PerftrackError(f"{commit[:8]} has {len(found)} sets of GPU results, and the tables need one.")
     blocks = {"provenance": tables.provenance(found[0], commit)}
-    blocks |= {
-        table.__name__: table(found[0]) for table in (tables.headlines, tables.targets, tables.measurements)
-    }
+    for table in (tables.headlines, tables.targets, tables.losses, tables.timer, tables.measurements):
+        blocks[table.__name__] = table(found[0])
     for path in paths:
         old = path.read_text()
         new = _BLOCK.sub(lambda block: f"{block[1]}\n{blocks[block[2]]}\n\n{block[3]}", old)

@@ -9,7 +9,7 @@ from perftrack.asv_plugin.project import Stored
 from perftrack.errors import PerftrackError
 from perftrack.store.records import Series
 from perftrack.text import quantity
-from scripts.performance.targets import FLOOR, RIVALS, TARGETS, Target
+from scripts.performance.targets import FLOOR, INT8_LAYERS, INT8_MATMULS, RIVALS, STRONGEST, TARGETS, Target
 
 
 def provenance(stored: Stored, commit: str) -> str:
@@ -23,38 +23,81 @@ def provenance(stored: Stored, commit: str) -> str:
 
 
 def headlines(stored: Stored) -> str:
+    """The main targets against their strongest peers, with each side's precision and error."""
+
+    def row(target: Target) -> list[str]:
+        shapes = str(len(list(_series_of(stored, target))))
+        precision = "int8" if _is_int8(target.benchmark) else "fp16"
+        cells = [target.label, precision, _rivals(stored, target), shapes, f"{ratio(stored, target):.2f}×"]
+        return [*cells, *_errors(stored, target)]
+
+    chosen = []
+    for target in TARGETS:
+        if target.headline and any(_series_of(stored, target)) and not _timed_apart(stored, target):
+            chosen.append(target._replace(rival=STRONGEST))
+            if target.benchmark.startswith(INT8_MATMULS):
+                chosen.append(target._replace(rival="fp8"))
     model = next(iter(stored.details.runs.values())).identity.model
-    ratios = {t: ratio(stored, t) for t in TARGETS if t.headline and not _timed_apart(stored, t)}
-    rows = ([t.label, RIVALS[t.rival], f"{found:.2f}×"] for t, found in ratios.items() if found)
-    return _table([f"On an {model}", "Against", "Speed"], rows, 1)
+    headings = [f"On an {model}", "Ours is", "Against", "Shapes", "Speed", "Our error", "Its error"]
+    return _table(headings, map(row, chosen), 4)
 
 
 def targets(stored: Stored) -> str:
     def row(target: Target) -> list[str]:
-        found, cells = ratio(stored, target), ["not recorded", ""]
+        found, cells = ratio(stored, target), ["not recorded", "", ""]
         if found:
             short = f"{1 - found / target.aim:.1%} short{', and under its must' * (found < target.must)}"
             apart = " (timed apart)" * _timed_apart(stored, target)
-            cells = [f"{found:.3f}×{apart}", "reached" if found >= target.aim else short]
-        return [target.label, RIVALS[target.rival], f"{target.must}×", f"{target.aim}×", *cells]
+            strongest = target._replace(rival=STRONGEST)
+            cells = [
+                f"{found:.3f}×{apart}",
+                "reached" if found >= target.aim else short,
+                f"{ratio(stored, strongest):.2f}× {_rivals(stored, strongest)}",
+            ]
+        shapes = str(len(list(_series_of(stored, target))))
+        return [target.label, _rivals(stored, target), shapes, f"{target.must}×", f"{target.aim}×", *cells]
 
-    return _table(["Target", "Against", "Must", "Aim", "Measured", "The aim is"], map(row, TARGETS), 4)
+    headings = ["Target", "Against", "Shapes", "Must", "Aim", "Measured", "The aim is", "Strongest peer"]
+    return _table(headings, map(row, TARGETS), 6)
+
+
+def losses(stored: Stored) -> str:
+    """Every timing in which a peer is more than 2% faster."""
+    rows = []
+    for name, value, series in _timings(stored):
+        if series.peers:
+            ours, peer = series.beside_peers or value, _rival_name(series, STRONGEST)
+            if ours > 1.02 * series.peers[peer]:
+                times = (quantity(seconds, "seconds") for seconds in (ours, series.peers[peer]))
+                rows.append([_call(name), peer, *times, f"{series.peers[peer] / ours:.2f}×"])
+    return _table(["Call", "Strongest peer", "Ours", "The peer's", "Speed"], rows, 3)
+
+
+def timer(stored: Stored) -> str:
+    """How far the timer is from the profiler, for calls of one launch and of more."""
+    gaps: dict[str, list[float]] = {"One": [], "Two or three": [], "More": []}
+    for _, value, series in _timings(stored):
+        if launches := sum(kernel.count for kernel in series.kernels):
+            group = "One" if launches == 1 else "Two or three" if launches <= 3 else "More"
+            gaps[group].append(1e6 * (value - sum(kernel.seconds for kernel in series.kernels)))
+    rows = (
+        [group, str(len(found)), *(f"{of(found):+.1f} µs" for of in (statistics.median, min, max))]
+        for group, found in gaps.items()
+        if found
+    )
+    return _table(["Launches in the call", "Timings", "Median", "Least", "Most"], rows, 4)
 
 
 def measurements(stored: Stored) -> str:
     """Every wall time, and the device time of every call that moves over 8 MiB."""
     rows = []
-    for name, series in stored.details.series.items():
-        benchmark, _, shape = name.removesuffix(")").partition("(")
-        method, value = benchmark.rpartition(".")[2], stored.values.get(name)
-        if not method.startswith("time_") or not value or math.isnan(value):
-            continue
-        wall = method.startswith("time_wall_")
+    for name, value, series in _timings(stored):
+        wall = ".time_wall_" in name
         peak = None if wall else stored.values.get(name.replace(".time_", ".peakmem_"))
         if wall or (series.bytes_moved or 0) > 2**23:
             rows.append(
                 [
-                    f"{benchmark.replace('.time_', ' ').replace('wall_', 'wall ')}: {shape}",
+                    _call(name),
                     quantity(series.beside_peers or value, "seconds"),
                     _listed(series.peers),
                     quantity(series.floor_seconds, "seconds"),
@@ -76,6 +119,43 @@ def ratio(stored: Stored, target: Target) -> float | None:
     return statistics.geometric_mean(ratios) if ratios else None
 
 
+def _timings(stored: Stored) -> Iterator[tuple[str, float, Series]]:
+    for name, series in stored.details.series.items():
+        value = stored.values.get(name)
+        if ".time_" in name and value and not math.isnan(value):
+            yield name, value, series
+
+
+def _call(name: str) -> str:
+    benchmark, _, shape = name.removesuffix(")").partition("(")
+    return f"{benchmark.replace('.time_', ' ').replace('wall_', 'wall ')}: {shape}"
+
+
+def _is_int8(benchmark: str) -> bool:
+    return benchmark.startswith(INT8_MATMULS + INT8_LAYERS)
+
+
+def _rivals(stored: Stored, target: Target) -> str:
+    """The strongest peer can differ between shapes. An int8 layer's rival is named with its precision."""
+    found = [stored.details.series[name] for name in _series_of(stored, target)]
+    names = dict.fromkeys(_rival_name(series, target.rival) for series in found) or [target.rival]
+    precision = " in fp16" * target.benchmark.startswith(INT8_LAYERS)
+    return ", or ".join(RIVALS[name] for name in names) + precision
+
+
+def _errors(stored: Stored, target: Target) -> list[str]:
+    """The largest errors over the target's shapes: ours, and its rival's."""
+    if target.benchmark.startswith(INT8_MATMULS):
+        return ["–", "–"]  # Its error is measured from ready codes, and so leaves out the quantization's.
+    ours, theirs = [], []
+    for name in _series_of(stored, target):
+        error = re.sub(r"\.time_\w+", ".track_error", name)
+        ours.append(stored.values[error] or 0.0)
+        rival = _rival_name(stored.details.series[name], target.rival)
+        theirs.append(stored.details.series[error].peers[rival])
+    return [f"{100 * max(errors):#.2g}%" for errors in (ours, theirs)]
+
+
 def _series_of(stored: Stored, target: Target) -> Iterator[str]:
     for name in stored.values:
         benchmark, _, shape = name.removesuffix(")").partition("(")
@@ -89,8 +169,14 @@ def _timed_apart(stored: Stored, target: Target) -> bool:
     return ".time_wall_" in target.benchmark and not all(series and series.beside_peers for series in found)
 
 
+def _rival_name(series: Series, name: str) -> str:
+    return min(series.peers, key=series.peers.__getitem__, default=name) if name == STRONGEST else name
+
+
 def _rival(series: Series, name: str) -> float | None:
-    return series.floor_seconds if name == FLOOR else (series.peers | series.limits).get(name)
+    if name == FLOOR:
+        return series.floor_seconds
+    return (series.peers | series.limits).get(_rival_name(series, name))
 
 
 def _listed(seconds: dict[str, float]) -> str:

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 FLOOR = "floor"
+STRONGEST = "strongest"
+"""As a rival: for each shape, the peer with the lowest value."""
 
 
 class Target(NamedTuple):
@@ -15,7 +17,7 @@ class Target(NamedTuple):
     must: float
     aim: float
     headline: bool = False
-    """Whether the README repeats it."""
+    """Whether the README has it too, against its strongest peer."""
 
 
 _LARGEST, _LARGE = "batch=32 ", "=32768 "
@@ -52,11 +54,18 @@ TARGETS = (
 )
 # fmt: on
 
+INT8_MATMULS = ("switchback.Matmul",)
+INT8_LAYERS = ("switchback.Linear.", "blocks.")
+"""These and the matmuls are the benchmarks, by prefix, in which ours computes in int8 and torch in fp16."""
+
 RIVALS = {
     FLOOR: "a copy of the same bytes",
     "eager": "eager torch",
     "compiled": "`torch.compile`",
     "cublas": "fp16 cuBLAS",
+    "fp8": "fp8 cuBLAS",
+    "liger": "Liger",
+    "sdpa": "SDPA on nested tensors",
     "copy_of_input": "a copy of the input",
     "torch": "`nn.MultiheadAttention` on nested tensors",
     "varlen": "the projections and torch's varlen kernel",
