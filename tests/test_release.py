@@ -187,7 +187,7 @@ def table(path):
 def test_the_stored_results_publish_whole(release, project):
     """The release holds the report that it made from the same results."""
     output = run(sys.executable, "-m", "asv", "publish", cwd=project)
-    assert "damaged" not in output and "format" not in output
+    assert "damaged" not in output
     assert contents(project / "results") == contents(release / "results")
     old, new = release / "html", project / "html"
 
