@@ -67,7 +67,7 @@ def class_entry(name: str, cls: type) -> Iterator[str]:
     if rows := list(attributes(cls)):
         yield "\n".join(["| Attribute | Meaning |", "|---|---|", *rows])
     for key, member in members.items():
-        function = inspect.unwrap(member) if isinstance(member, classmethod | staticmethod) else member
+        function = member.__func__ if isinstance(member, classmethod | staticmethod) else member
         documented = inspect.isfunction(function) and function.__doc__ and not key.startswith("_")
         if key in ("forward", "__call__") or (documented and key not in INTERNAL):
             yield signature(f"{name}.{key}", function)
