@@ -13,8 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.switchback import emulated_linear
 from perftrack import Cost, KernelBenchmark, Shape, compiled, grid, median_times, require
-from perftrack.bench.rows import Row
-from perftrack.workload import Workload
+from perftrack.suite import Row, Workload
 
 _SEQUENCE = 256
 _MOST_FLOAT64_TOKENS = 32768
@@ -45,8 +44,8 @@ class _Block(KernelBenchmark):
 
         return call
 
-    def bound(self, module: nn.Module) -> Callable[..., Tensor]:
-        """The module on the benchmark's own parameters."""
+    def bind(self, module: nn.Module) -> Callable[..., Tensor]:
+        """A call of the module, with the benchmark's parameters in place of its own."""
         module.load_state_dict(dict(zip(module.state_dict(), self.arguments[1:], strict=True)), assign=True)
         return self.autocast(lambda x, *_: module(x))
 
@@ -58,8 +57,8 @@ class _Block(KernelBenchmark):
 
     def peers(self) -> Mapping[str, Callable[..., Any]]:
         eager = self.autocast(partial(self.maths, functional.linear))
-        self.torchs = {"eager": eager, "compiled": compiled(eager)}
-        return self.torchs
+        self.torch_blocks = {"eager": eager, "compiled": compiled(eager)}
+        return self.torch_blocks
 
     def step_cost(self, flops: int) -> tuple[Cost, Cost]:
         x, *parameters = self.arguments
@@ -90,7 +89,7 @@ class Mlp(_Block):
     def kernel(self) -> Callable[..., Any]:
         mlp, dim = require("perfkernels.nn", "SwitchBackMLP"), self.shape["dim"]
         with torch.device("meta"):
-            return self.bound(mlp(dim, 4 * dim, mem_efficient=self.shape["mem_efficient"]))
+            return self.bind(mlp(dim, 4 * dim, mem_efficient=self.shape["mem_efficient"]))
 
     def maths(self, linear: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
         x, weight1, bias1, weight2, bias2 = arguments
@@ -119,7 +118,7 @@ class Attention(_Block):
         if not self.options.keys() <= inspect.signature(block).parameters.keys():
             raise NotImplementedError("this commit's block always uses SDPA")
         with torch.device("meta"):
-            return self.bound(block(self.shape["dim"], self.heads, **self.options))
+            return self.bind(block(self.shape["dim"], self.heads, **self.options))
 
     def maths(self, linear: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
         x, norm_weight, norm_bias, in_weight, in_bias, out_weight, out_bias = arguments
@@ -134,33 +133,37 @@ class Attention(_Block):
         return self.step_cost(8 * tokens * dim**2 + 4 * tokens * _SEQUENCE * dim)
 
     def export(self, row: Row) -> Mapping[str, Any]:
-        """Steps with a scaled loss, under the names of bitsandbytes' benchmark."""
-        x, norm_weight, norm_bias = self.arguments[:3]
-        torchs = getattr(self, "torchs", None) or self.peers()
-        blocks = {
-            "standard": torchs["eager"],
-            "my_standard": self.autocast(partial(self.maths, _HandWrittenLinear.apply)),
-            "standard_compiled": torchs["compiled"],
-            "sb": self.kernel(),
-        }
-        qkv = [self.randn(len(x), self.heads, _SEQUENCE, x.shape[-1] // self.heads, grad=True) for _ in "qkv"]
-        steps = {"attn": _step(functional.scaled_dot_product_attention, *qkv)}
+        return _parts_record(self, row)
 
-        def twice(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
-            return lambda x, weight, bias: norm(norm(x, weight, bias), weight, bias)
 
-        two_norms = twice(lambda x, *affine: functional.layer_norm(x, x.shape[-1:], *affine))
-        for name, torchs_own, ours, inputs in (
-            ("ln", two_norms, twice(require("perfkernels", "layer_norm")), (x, norm_weight, norm_bias)),
-            ("gelu", lambda x: functional.gelu(x), require("perfkernels", "gelu"), (x,)),
-        ):
-            # Not `compiled`, which would make torch forget the block.
-            forms = {"": torchs_own, "_compiled": torch.compile(torchs_own, dynamic=False), "_ours": ours}
-            steps |= {name + suffix: _step(self.autocast(form), *inputs) for suffix, form in forms.items()}
-        steps |= {name: _step(block, *self.arguments) for name, block in blocks.items()}
-        ms = {name: 1e3 * seconds for name, seconds in median_times(steps, row.repeat).items()}
-        sizes = {"batch_size": self.shape["tokens"], "dim": self.shape["dim"], "num_heads": self.heads}
-        return {"repeat": row.repeat, **sizes, **ms}
+def _parts_record(case: Attention, row: Row) -> dict[str, Any]:
+    """Times a step of the block and of each part with a scaled loss, named as in bitsandbytes' benchmark."""
+    x, norm_weight, norm_bias = case.arguments[:3]
+    torch_blocks = getattr(case, "torch_blocks", None) or case.peers()
+    blocks = {
+        "standard": torch_blocks["eager"],
+        "my_standard": case.autocast(partial(case.maths, _HandWrittenLinear.apply)),
+        "standard_compiled": torch_blocks["compiled"],
+        "sb": case.kernel(),
+    }
+    qkv = [case.randn(len(x), case.heads, _SEQUENCE, x.shape[-1] // case.heads, grad=True) for _ in "qkv"]
+    steps = {"attn": _step(functional.scaled_dot_product_attention, *qkv)}
+
+    def twice(norm: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda x, weight, bias: norm(norm(x, weight, bias), weight, bias)
+
+    two_norms = twice(lambda x, *affine: functional.layer_norm(x, x.shape[-1:], *affine))
+    for name, eager, ours, inputs in (
+        ("ln", two_norms, twice(require("perfkernels", "layer_norm")), (x, norm_weight, norm_bias)),
+        ("gelu", lambda x: functional.gelu(x), require("perfkernels", "gelu"), (x,)),
+    ):
+        # Not `compiled`, which resets torch's compiler and would drop the compiled block.
+        forms = {"": eager, "_compiled": torch.compile(eager, dynamic=False), "_ours": ours}
+        steps |= {name + suffix: _step(case.autocast(form), *inputs) for suffix, form in forms.items()}
+    steps |= {name: _step(block, *case.arguments) for name, block in blocks.items()}
+    ms = {name: 1e3 * seconds for name, seconds in median_times(steps, row.repeat).items()}
+    sizes = {"batch_size": case.shape["tokens"], "dim": case.shape["dim"], "num_heads": case.heads}
+    return {"repeat": row.repeat, **sizes, **ms}
 
 
 def _step(function: Callable[..., Tensor], *inputs: Tensor) -> Callable[[], object]:

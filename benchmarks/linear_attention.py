@@ -11,13 +11,13 @@ from torch.nn.functional import linear, pad, rms_norm, scaled_dot_product_attent
 from torch.utils.checkpoint import checkpoint
 
 from perftrack import Cost, KernelBenchmark, Shape, compiled, grid, require
-from perftrack.bench.rows import Row
+from perftrack.suite import Row
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def torch_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """With the sums in fp32. A channel of ones in v gives the denominator."""
+    """ReLU linear attention with its sums in fp32. A channel of ones in v gives the denominator."""
     dtype, working = q.dtype, torch.promote_types(q.dtype, torch.float32)
     with torch.autocast(q.device.type, enabled=False):
         q, k, v = (part.transpose(1, 2).to(working) for part in (q.relu(), k.relu(), v))
@@ -26,7 +26,7 @@ def torch_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _allow_tf32(device: torch.device) -> None:
-    """It speeds up the peers' fp32 sums."""
+    """Lets the peers' fp32 sums use TF32, which is faster."""
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")
 
@@ -53,6 +53,18 @@ class Attention(KernelBenchmark):
         elements, name = batch * tokens * heads * head_dim, str(self.dtype).removeprefix("torch.")
         flops, size = 4 * elements * (head_dim + 1), elements * self.dtype.itemsize
         return Cost(flops, 4 * size, name), Cost(2 * flops, 7 * size, name)
+
+
+def _layer(
+    head_dim: int, attend: Attend, x: Tensor, qkv: Tensor, proj: Tensor, bias: Tensor, *norms: Tensor
+) -> Tensor:
+    parts = list(linear(x, qkv).chunk(3, -1))
+    for index, weight in enumerate(norms):
+        parts[index] = rms_norm(parts[index], weight.shape, weight.to(parts[2].dtype), 1e-5).to(
+            parts[2].dtype
+        )
+    y = linear(attend(*(part.unflatten(2, (-1, head_dim)) for part in parts)).flatten(2), proj, bias)
+    return y.clamp(-65504, 65504) if y.dtype == torch.float16 else y
 
 
 class LiteMLA(KernelBenchmark):
@@ -92,34 +104,25 @@ class LiteMLA(KernelBenchmark):
             layer.q_norm.weight, layer.k_norm.weight = norms
         return self.cast(lambda x, *_: layer(x))
 
-    def layer(
-        self, attend: Attend, x: Tensor, qkv: Tensor, proj: Tensor, bias: Tensor, *norms: Tensor
-    ) -> Tensor:
-        parts = list(linear(x, qkv).chunk(3, -1))
-        for index, weight in enumerate(norms):
-            parts[index] = rms_norm(parts[index], weight.shape, weight.to(parts[2].dtype), 1e-5).to(
-                parts[2].dtype
-            )
-        y = linear(attend(*(part.unflatten(2, (-1, self.head_dim)) for part in parts)).flatten(2), proj, bias)
-        return y.clamp(-65504, 65504) if y.dtype == torch.float16 else y
-
     def reference(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        layer = partial(self.layer, torch_attention)
+        layer = partial(_layer, self.head_dim, torch_attention)
         if x.numel() <= 2**27:
             return layer(x, *parameters)
         # In float64, what the whole batch saves would not fit the card.
         return torch.cat([checkpoint(layer, part, *parameters, use_reentrant=False) for part in x.split(1)])
 
     def peers(self) -> Mapping[str, Callable[..., Any]]:
+        head_dim = self.head_dim
+
         def eager(*arguments: Tensor) -> Tensor:
-            return self.layer(torch_attention, *arguments)
+            return _layer(head_dim, torch_attention, *arguments)
 
         return {"eager": self.cast(eager), "compiled": self.cast(compiled(eager))}
 
     def limits(self) -> Mapping[str, Callable[..., Any]]:
         return {
-            "torch_backward": self.cast(partial(self.layer, _OursThenTorch.apply)),
-            "flash": self.cast(partial(self.layer, _flash_attention)),
+            "torch_backward": self.cast(partial(_layer, self.head_dim, _OursThenTorch.apply)),
+            "flash": self.cast(partial(_layer, self.head_dim, _flash_attention)),
             "projections": self.cast(_projections),
         }
 

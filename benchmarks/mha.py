@@ -1,7 +1,6 @@
 """Attention over sequences of different lengths, alone and between its two projections."""
 
 import itertools
-import statistics
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -11,12 +10,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from perftrack import Cost, KernelBenchmark, Shape, grid, require
-from perftrack.bench.rows import OURS, Row
-from perftrack.measure.timers import Call, alternate, make_timer
-from perftrack.text import quantity
-from perftrack.worker.serve import summarize
-from perftrack.workload import Mode
+from perftrack import Cost, KernelBenchmark, Shape, grid, median_times, require
+from perftrack.suite import OURS, Mode, Row, quantity, summarize
 
 _BACKENDS = {"math": SDPBackend.MATH, "flash": SDPBackend.FLASH_ATTENTION}
 
@@ -51,7 +46,7 @@ class _Ragged(KernelBenchmark):
     family = "mha"
 
     def draw(self, batch: int, longest: int, lengths: str) -> None:
-        self.longest, self.lengths = longest, draw_lengths(batch, longest, lengths)
+        self.longest, self.pattern, self.lengths = longest, lengths, draw_lengths(batch, longest, lengths)
         self.tokens, self.pairs = sum(self.lengths), sum(length**2 for length in self.lengths)
         offsets = [0, *itertools.accumulate(self.lengths)]
         self.offsets = torch.tensor(offsets, dtype=torch.int32, device=self.device)
@@ -88,6 +83,57 @@ class Attention(_Ragged):
         return Cost(flops, 4 * size, "float16"), Cost(2.5 * flops, 8 * size, "float16")
 
 
+class _TorchLayer:
+    """torch's `MultiheadAttention` on one ragged batch, and the same layer around other attentions."""
+
+    def __init__(self, case: _Ragged, width: int, heads: int, backends: str) -> None:
+        self.lengths, self.backends = case.lengths, backends.split("+")
+        if not set(self.backends) <= set(_BACKENDS):
+            raise ValueError(f"backends must be math, flash or math+flash, not {backends}")
+        self.mha = nn.MultiheadAttention(width, heads, batch_first=True, device=case.device, dtype=case.dtype)
+        self.mha.eval().requires_grad_(False)
+        for bias in (self.mha.in_proj_bias, self.mha.out_proj.bias):
+            bias.normal_(std=0.1)
+        self.weights = list(self.mha.parameters())
+        self.x = case.randn(case.tokens, width)
+        self.nested = torch.nested.nested_tensor(list(self.x.split(self.lengths)))
+
+    def module(self, x: Tensor) -> Tensor:
+        return self.mha(self.nested, self.nested, self.nested, need_weights=False)[0].values().view_as(x)
+
+    def sdpa(self, x: Tensor) -> Tensor:
+        mha, weights = self.mha, self.weights
+        by_head = len(self.lengths), -1, mha.num_heads, mha.head_dim
+        q, k, v = (p.view(by_head).transpose(1, 2) for p in linear(self.nested, *weights[:2]).chunk(3, -1))
+        if not (x.is_cuda and "flash" in self.backends and mha.head_dim <= 256):
+            q, k, v = q.contiguous(), k.contiguous(), v.contiguous()  # the math backend needs this
+        y = scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(*by_head[:2], mha.embed_dim)
+        return linear(y.contiguous(), *weights[2:]).values().view_as(x)
+
+    def around(self, attention: Callable[..., Tensor], x: Tensor, weights: list[Any] | None = None) -> Tensor:
+        weights = weights or self.weights
+        qkv = linear(x, *weights[:2]).view(x.shape[0], 3, self.mha.num_heads, -1).unbind(1)
+        return linear(attention(*qkv).flatten(1), *weights[2:])
+
+    def ours(self, layout: str, offsets: Tensor, longest: int) -> Callable[[Tensor], Tensor]:
+        module, nested = require("perfkernels.nn", "CompositeMHA").from_torch(self.mha), self.nested
+        if layout == "packed":
+            return lambda x: module.forward_packed(x, offsets, longest)[0]
+        if layout == "jagged":
+            nested = torch.nested.nested_tensor(list(nested.unbind()), layout=torch.jagged)
+        return lambda x: module(nested, nested, nested)[0].values().view_as(x)
+
+
+_COMPOSITE_GRID = grid(
+    batch=[64],
+    width=[1024],
+    lengths=["half", "full", "uniform"],
+    backends=["flash", "math", "math+flash"],
+    heads=[2, 4, 8, 16, 32],
+    longest=[64, 128, 256],
+)
+
+
 class CompositeMHA(_Ragged):
     """Inference. Every call returns the packed rows of its output."""
 
@@ -101,76 +147,30 @@ class CompositeMHA(_Ragged):
             for heads, longest in ((16, 64), (32, 128), (16, 256), (4, 256), (2, 256))
         ),
     ]
-    full_grid = grid(
-        batch=[64],
-        width=[1024],
-        lengths=["half", "full", "uniform"],
-        backends=["flash", "math", "math+flash"],
-        heads=[2, 4, 8, 16, 32],
-        longest=[64, 128, 256],
-    )
+    full_grid = _COMPOSITE_GRID
 
     def inputs(
-        self,
-        batch: int,
-        width: int,
-        heads: int,
-        longest: int,
-        lengths: str = "half",
-        backends: str = "math+flash",
-        layout: str = "strided",
+        self, lengths: str = "half", backends: str = "math+flash", layout: str = "strided", **sizes: int
     ) -> tuple[Tensor]:
-        if not set(backends.split("+")) <= set(_BACKENDS):
-            raise ValueError(f"backends must be math, flash or math+flash, not {backends}")
         if layout not in ("strided", "jagged", "packed"):
             raise ValueError(f"layout must be strided, jagged or packed, not {layout}")
-        self.draw(batch, longest, lengths)
-        self.pattern, self.backends, self.layout = lengths, backends.split("+"), layout
-        self.mha = nn.MultiheadAttention(width, heads, batch_first=True, device=self.device, dtype=self.dtype)
-        self.mha.eval().requires_grad_(False)
-        for bias in (self.mha.in_proj_bias, self.mha.out_proj.bias):
-            bias.normal_(std=0.1)
-        self.weights = list(self.mha.parameters())
-        x = self.randn(self.tokens, width)
-        self.nested = torch.nested.nested_tensor(list(x.split(self.lengths)))
-        return (x,)
+        self.draw(sizes["batch"], sizes["longest"], lengths)
+        self.layout, self.layer = layout, _TorchLayer(self, sizes["width"], sizes["heads"], backends)
+        return (self.layer.x,)
 
     def kernel(self) -> Callable[..., Any]:
-        module, nested = require("perfkernels.nn", "CompositeMHA").from_torch(self.mha), self.nested
-        if self.layout == "packed":
-            return lambda x: module.forward_packed(x, self.offsets, self.longest)[0]
-        if self.layout == "jagged":
-            nested = torch.nested.nested_tensor(list(nested.unbind()), layout=torch.jagged)
-        return lambda x: module(nested, nested, nested)[0].values().view_as(x)
-
-    def around(self, attention: Callable[..., Tensor], x: Tensor, weights: list[Any] | None = None) -> Tensor:
-        weights = weights or self.weights
-        qkv = linear(x, *weights[:2]).view(self.tokens, 3, self.mha.num_heads, -1).unbind(1)
-        return linear(attention(*qkv).flatten(1), *weights[2:])
+        return self.layer.ours(self.layout, self.offsets, self.longest)
 
     def reference(self, x: Tensor) -> Tensor:
         attention = partial(_softmax_attention, lengths=self.lengths)
-        return self.around(attention, x, [weight.to(x.dtype) for weight in self.weights])
+        return self.layer.around(attention, x, [weight.to(x.dtype) for weight in self.layer.weights])
 
     def peers(self) -> Mapping[str, Callable[..., Any]]:
-        mha, nested, weights = self.mha, self.nested, self.weights
-
-        def sdpa(x: Tensor) -> Tensor:
-            by_head = len(self.lengths), -1, mha.num_heads, mha.head_dim
-            q, k, v = (p.view(by_head).transpose(1, 2) for p in linear(nested, *weights[:2]).chunk(3, -1))
-            if not (x.is_cuda and "flash" in self.backends and mha.head_dim <= 256):
-                q, k, v = q.contiguous(), k.contiguous(), v.contiguous()  # the math backend insists
-            y = scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(*by_head[:2], mha.embed_dim)
-            return linear(y.contiguous(), *weights[2:]).values().view_as(x)
-
-        return {
-            "torch": lambda x: mha(nested, nested, nested, need_weights=False)[0].values().view_as(x),
-            "sdpa": sdpa,
-            "varlen": partial(self.around, partial(_varlen, offsets=self.offsets, longest=self.longest)),
-        }
+        varlen = partial(self.layer.around, partial(_varlen, offsets=self.offsets, longest=self.longest))
+        return {"torch": self.layer.module, "sdpa": self.layer.sdpa, "varlen": varlen}
 
     def limits(self) -> Mapping[str, Callable[..., Any]]:
-        return {"projections": partial(self.around, lambda q, k, v: q)}
+        return {"projections": partial(self.layer.around, lambda q, k, v: q)}
 
     def cost(self, width: int, **_: Any) -> Cost:
         flops = 8 * self.tokens * width**2 + 4 * self.pairs * width
@@ -178,43 +178,45 @@ class CompositeMHA(_Ragged):
 
     def checked_errors(self, modes: Iterable[Mode]) -> dict[str, float]:
         errors = super().checked_errors(modes)
-        self.check_agreement(self.peers()["torch"])
+        _check_agreement(self, self.layer.module)
         return errors
 
-    def check_agreement(self, peer: Callable[..., Tensor]) -> None:
-        tolerance = max(1e-3, torch.finfo(self.dtype).eps)
-        actual = self.workload.call("forward")()
-        torch.testing.assert_close(actual, peer(*self.arguments), atol=tolerance, rtol=tolerance)
-
     def export(self, row: Row) -> Mapping[str, Any]:
-        """Wall times, with torch held to the case's SDPA backends."""
-        seconds = self.wall_times(row)
-        times = (f"{name} {quantity(value, 'seconds')}" for name, value in seconds.items())
-        row.notes.append(f"wall time on {' and '.join(self.backends)}: {', '.join(times)}")
-        ms = {name: 1e3 * value for name, value in seconds.items()}
-        return {
-            "max_sequence_len": self.longest,
-            "num_heads": self.mha.num_heads,
-            "embed_dimension": self.mha.embed_dim,
-            "pt_time": ms.get("torch"),
-            "cp_time": ms[OURS],
-            "speedup": ms["torch"] / ms[OURS] if "torch" in ms else None,
-            "dtype": str(self.dtype),
-            "enable_math": "math" in self.backends,
-            "enable_flash": "flash" in self.backends,
-            "lengths": self.pattern,
-            "sdpa_time": ms.get("sdpa"),
-        }
+        return _wall_time_record(self, row)
 
-    def wall_times(self, row: Row) -> dict[str, float]:
-        peers, timers = self.peers(), {OURS: make_timer(self.workload.call("forward", True), wall=True)}
-        # Around all the samples, since entering it costs as much as a launch.
-        with sdpa_kernel([_BACKENDS[name] for name in self.backends]):
-            for name in self.waiting_peers:
-                try:
-                    self.check_agreement(peers[name])
-                    timers[name] = make_timer(Call(partial(peers[name], *self.arguments)), wall=True)
-                except RuntimeError as error:
-                    row.unsupported[f"{name} on {'+'.join(self.backends)}"] = summarize(error)
-            samples = alternate(timers, row.repeat)
-        return {name: statistics.median(values) for name, values in samples.items()}
+
+def _check_agreement(case: CompositeMHA, peer: Callable[..., Tensor]) -> None:
+    tolerance = max(1e-3, torch.finfo(case.dtype).eps)
+    actual = case.workload.call("forward")()
+    torch.testing.assert_close(actual, peer(*case.arguments), atol=tolerance, rtol=tolerance)
+
+
+def _wall_time_record(case: CompositeMHA, row: Row) -> dict[str, Any]:
+    """Wall times, with torch limited to the case's SDPA backends."""
+    backends, peers = case.layer.backends, case.peers()
+    calls = {OURS: case.workload.call("forward", wall=True).run}
+    # One context for all the samples, since entering it costs as much as a launch.
+    with sdpa_kernel([_BACKENDS[name] for name in backends]):
+        for name in case.waiting_peers:
+            try:
+                _check_agreement(case, peers[name])
+                calls[name] = partial(peers[name], *case.arguments)
+            except RuntimeError as error:
+                row.unsupported[f"{name} on {'+'.join(backends)}"] = summarize(error)
+        seconds = median_times(calls, row.repeat, wall=True)
+    times = (f"{name} {quantity(value, 'seconds')}" for name, value in seconds.items())
+    row.notes.append(f"wall time on {' and '.join(backends)}: {', '.join(times)}")
+    ms = {name: 1e3 * value for name, value in seconds.items()}
+    return {
+        "max_sequence_len": case.longest,
+        "num_heads": case.layer.mha.num_heads,
+        "embed_dimension": case.layer.mha.embed_dim,
+        "pt_time": ms.get("torch"),
+        "cp_time": ms[OURS],
+        "speedup": ms["torch"] / ms[OURS] if "torch" in ms else None,
+        "dtype": str(case.dtype),
+        "enable_math": "math" in backends,
+        "enable_flash": "flash" in backends,
+        "lengths": case.pattern,
+        "sdpa_time": ms.get("sdpa"),
+    }

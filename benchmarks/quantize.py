@@ -24,7 +24,7 @@ class QuantizeRowwise(KernelBenchmark):
     transposes = False
 
     def inputs(self, rows: int, dim: int) -> tuple[Tensor, ...]:
-        self.tolerance = 1e-3 if self.dtype == torch.float32 else 0.0  # fp32 has near misses of a tie
+        self.tolerance = 1e-3 if self.dtype == torch.float32 else 0.0  # fp32 can round a near tie either way
         return (self.randn(rows, dim),)
 
     def kernel(self) -> Callable[..., Any]:

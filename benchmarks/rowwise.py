@@ -1,4 +1,4 @@
-"""LayerNorm and GELU, the parts of a transformer block that memory binds."""
+"""LayerNorm and GELU, the memory-bound parts of a transformer block."""
 
 import importlib.util
 from collections.abc import Callable, Mapping

@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 from benchmarks.quantize import quantize
 from perftrack import Cost, KernelBenchmark, Shape, compiled, median_times, require
-from perftrack.bench.rows import Row
+from perftrack.suite import Row
 
 _SMALL: dict[str, Any] = {"rows": 64, "dim_in": 256, "dim_out": 512}
 _LARGE: list[dict[str, Any]] = [

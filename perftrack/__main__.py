@@ -5,7 +5,7 @@ import sys
 
 def main() -> None:
     try:
-        from perftrack.cli import app
+        from perftrack.commands.cli import app
     except ModuleNotFoundError as error:
         print(f"perftrack needs {error.name}: install the package with its [track] extra.", file=sys.stderr)
         sys.exit(2)

@@ -11,3 +11,11 @@ class WrongPackageError(PerftrackError):
 
 class ToleranceError(PerftrackError):
     """A kernel's result is too far from its reference for its speed to count."""
+
+
+def summarize(error: BaseException) -> str:
+    """An error as one line."""
+    if isinstance(error, PerftrackError):
+        return str(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"[:300]

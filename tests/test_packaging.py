@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from perftrack.git import Repository
+from perftrack.project.git import Repository
 from tests.kernels.support import run_python
 
 ROOT = Path(__file__).parents[1]
@@ -14,8 +14,8 @@ ROOT = Path(__file__).parents[1]
 USE = """
 import sys
 sys.path.insert(0, sys.argv[1])
-import torch, perfkernels, perftrack.cli, perfkernels.modulate._kernels as kernels
-assert all(module.__file__.startswith(sys.argv[1]) for module in (perfkernels, perftrack.cli, kernels))
+import torch, perfkernels, perftrack.commands.cli as cli, perfkernels.modulate._kernels as kernels
+assert all(module.__file__.startswith(sys.argv[1]) for module in (perfkernels, cli, kernels))
 print(perfkernels.fused_modulate(torch.ones(1, 1, 1), torch.ones(1, 1), torch.ones(1, 1)).item())
 """
 

@@ -11,13 +11,13 @@ from asv_runner.benchmarks.peakmem import PeakMemBenchmark
 from asv_runner.benchmarks.time import TimeBenchmark
 from asv_runner.benchmarks.track import TrackBenchmark
 
-from perftrack.benchmark import DeviceBenchmark, KernelBenchmark
 from perftrack.measure.memory import peak_bytes
+from perftrack.measure.records import rounded
 from perftrack.measure.state import seed
 from perftrack.measure.timers import Call, Timer, make_timer, take_samples
 from perftrack.measure.trace import trace_kernels
-from perftrack.store.records import rounded
 from perftrack.store.sidefile import to_json
+from perftrack.suite.benchmark import DeviceBenchmark, KernelBenchmark
 
 # (class, shape, mode) triples whose results this process has found within tolerance.
 _checked: set[tuple[type, str, str]] = set()

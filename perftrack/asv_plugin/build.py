@@ -1,7 +1,6 @@
 """A commit's build and install steps, in an environment that borrows every dependency."""
 
 import os
-import re
 import shutil
 import sysconfig
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from asv import util
 from asv.console import log
 
-from perftrack.asv_plugin.layout import needs_build
+from perftrack.project.build import build_commands, without_dependencies
 
 if TYPE_CHECKING:
     from asv.environment import Environment as _Mixin
@@ -18,28 +17,8 @@ else:
     _Mixin = object  # asv would offer any subclass of its own as a type of environment
 
 HOST_PATHS_FILE = "perftrack.pth"
-# An extension must be compiled against the torch that will load it, so the build is not isolated.
-_MAKE_WHEEL = "python -m pip wheel --no-index --no-build-isolation -w {build_cache_dir} {build_dir}"
 # Left alone, pip would take a host's copy of the project for this commit.
 _PIP_SETTINGS = {"PIP_IGNORE_INSTALLED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
-
-
-def has_steps(conf: Any, project: Path) -> bool:
-    """Whether the project is built or installed before it is imported."""
-    return bool(conf.install_command or _build_commands(conf.build_command, conf.install_command, project))
-
-
-def _build_commands(build: Any, install: Any, project: Path) -> Any:
-    if build is not None:
-        return build
-    wanted = re.search(r"\{(wheel_file|build_cache_dir)\}", str(install)) if install else needs_build(project)
-    return [_MAKE_WHEEL] if wanted else []
-
-
-def _without_dependencies(commands: Any, pip_action: str) -> list[str]:
-    """pip would fetch another torch. PIP_NO_DEPS would also starve an isolated build of its tools."""
-    listed = [commands] if isinstance(commands, str) else commands
-    return [re.sub(rf"pip3? +{pip_action}\b", r"\g<0> --no-deps", command) for command in listed]
 
 
 class BuildSteps(_Mixin):
@@ -74,18 +53,18 @@ class BuildSteps(_Mixin):
                 path.unlink()
 
     def _build_project(self, repo: Any, commit_hash: str, build_dir: str) -> None:
-        if commands := _build_commands(self._build_command, self._install_command, Path(build_dir)):
+        if commands := build_commands(self._build_command, self._install_command, Path(build_dir)):
             log.info(f"Building {commit_hash[:8]} for {self.name}")
             dist = Path(build_dir, "dist")
             committed = set(dist.glob("*.whl"))
-            self._run_steps(_without_dependencies(commands, "wheel"), build_dir)
+            self._run_steps(without_dependencies(commands, "wheel"), build_dir)
             if not self._install_command and not any(self._cache_dir.glob("*.whl")):
                 for wheel in set(dist.glob("*.whl")) - committed:
                     shutil.copy(wheel, self._cache_dir)
 
     def _install_project(self, repo: Any, commit_hash: str, build_dir: str) -> None:
         if self._install_command:
-            self._run_steps(_without_dependencies(self._install_command, "install"), build_dir, _PIP_SETTINGS)
+            self._run_steps(without_dependencies(self._install_command, "install"), build_dir, _PIP_SETTINGS)
         elif wheels := sorted(map(str, self._cache_dir.glob("*.whl"))):
             command = ["-m", "pip", "install", "--no-deps", "--no-index", *wheels]
             self.run_executable("python", command, cwd=self._path, env={**os.environ, **_PIP_SETTINGS})

@@ -1,24 +1,25 @@
 """Measures one commit in one environment, and saves each series as it ends."""
 
-import copy
 import dataclasses
+import itertools
 import json
 import math
 import os
 import re
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
+from pathlib import Path
 from typing import Any
 
 from asv import runner, util
 from asv.console import log
 
-from perftrack.asv_plugin.environment import PerftrackEnvironment
-from perftrack.asv_plugin.results import SafeResults, series_names
+from perftrack.asv_plugin.environment import WORKER_CALLS, PerftrackEnvironment
+from perftrack.asv_plugin.results import MergingResults, selected_series
 from perftrack.asv_plugin.session import Session
 from perftrack.asv_plugin.startup import WRONG_PACKAGE_STATUS
-from perftrack.asv_plugin.suite import SeriesId, selected_series
 from perftrack.errors import WrongPackageError
+from perftrack.store.benchmarks import Benchmark, SeriesKey
 from perftrack.store.records import Series, Status
 from perftrack.store.sidefile import series_from
 from perftrack.worker.client import Worker, WorkerError
@@ -40,7 +41,7 @@ class WarmSpawner(runner.Spawner):
     ) -> tuple[str, int]:
         arguments = [self.benchmark_dir, name, params_str, profile_path, result_file_name]
         try:
-            self._worker.call("perftrack.asv_plugin.series:run", timeout, arguments=arguments, cwd=cwd)
+            self._worker.call(f"{WORKER_CALLS}:run", timeout, arguments=arguments, cwd=cwd)
         except WorkerError as error:
             output = self._worker.output.rstrip()
             if not output.endswith(str(error)):
@@ -54,12 +55,13 @@ class WarmSpawner(runner.Spawner):
 
 class CommitRun:
     def __init__(
-        self, session: Session, benchmarks: Any, env: Any, results: SafeResults, options: dict[str, Any]
+        self, session: Session, benchmarks: Any, env: Any, results: MergingResults, options: dict[str, Any]
     ) -> None:
         self._session, self._env, self._results, self._options = session, env, results, options
         self.benchmarks = self._still_to_do(benchmarks)
         self._benchmark_dir = os.path.abspath(benchmarks.benchmark_dir)
-        self._saving = results.path is not None and not options.get("quick")
+        self._path = results.earlier.path if results.earlier and not options.get("quick") else None
+        """Where each series is saved as it ends, if it is."""
         self._rounds_done: Counter[str] = Counter()
         self._beside_peers: dict[str, float | None] = {}
         ours = isinstance(env, PerftrackEnvironment)
@@ -81,66 +83,63 @@ class CommitRun:
         extra_params: dict[str, Any],
         **options: Any,
     ) -> Any:
-        series = SeriesId(benchmark, index)
-        if series.on_device:
+        series = Benchmark(benchmark).series[index]
+        if series.benchmark.on_device:
             spawner = self._warm.get(benchmark["wall"], spawner)
         with tempfile.NamedTemporaryFile("r") as details_file:
-            if self._saving:
+            if self._path:
                 extra_params = {**extra_params, "perftrack_details": details_file.name}
             result = _stock_run_series(benchmark, spawner, index, extra_params=extra_params, **options)
             details = details_file.read()
         if result.errcode == WRONG_PACKAGE_STATUS:
             raise WrongPackageError(result.stderr)
-        if self._saving:
+        if self._path:
             record = self._describe(series, result, details)
             self._results.note(series.name, record, self._session.run)
-            self._save(series, result, record)
+            self._save(self._path, series, result, record)
         return result
 
     def note_unstarted(self) -> None:
         """asv fails a series without starting it when its `setup_cache` or the suite's import fails."""
         results, session = self._results, self._session
-        for series in selected_series(self.benchmarks) if self._saving else ():
-            name = series.benchmark["name"]
+        for series in selected_series(self.benchmarks) if self._path else ():
+            name = series.benchmark.name
             if results.errcode.get(name) and series.name not in results.details.series:
                 message = _why_unstarted(results.stderr[name])
                 results.note(series.name, Series(session.run_id, "failed", message), session.run)
 
-    def _describe(self, series: SeriesId, result: Any, details: str) -> Series:
+    def _describe(self, series: SeriesKey, result: Any, details: str) -> Series:
         status, message = _outcome(result)
         fields = {"run": self._session.run_id, "status": status, "message": message}
-        if status == "ok" and series.on_device:
+        if status == "ok" and series.benchmark.on_device:
             fields |= json.loads(details or "{}") | self._peers_of(series)
         return series_from(fields)
 
-    def _save(self, series: SeriesId, result: Any, record: Series) -> None:
+    def _save(self, path: Path, series: SeriesKey, result: Any, record: Series) -> None:
         append = bool(self._options.get("append_samples") or self._rounds_done[series.name])
-        self._results.save_series(series.benchmark, series.index, result, append)
+        self._results.save_series(path, series, result, append)
         self._rounds_done[series.name] += 1
-        rounds = (self._options.get("extra_params") or {}).get("rounds", series.benchmark.get("rounds", 1))
+        rounds = (series.benchmark.entry | (self._options.get("extra_params") or {})).get("rounds", 1)
         interleaved = self._options.get("run_rounds")
         complete = interleaved == [1] if interleaved else self._rounds_done[series.name] >= int(rounds)
         if complete and record.status != "failed" and self._session.journal is not None:
-            assert self._results.path is not None
-            self._session.journal.add(self._results.path.name, series.name)
+            self._session.journal.add(path.name, series.name)
 
-    def _peers_of(self, series: SeriesId) -> dict[str, Any]:
+    def _peers_of(self, series: SeriesKey) -> dict[str, Any]:
         session, key = self._session, (self._env.name, series.name)
         if session.run.ceilings is None:
             self._measure_ceilings()
-        if not series.has_peers:
+        if "mode" not in series.benchmark.entry and series.benchmark.method != "track_error":
             return {}
         if key not in session.peers:
-            # All series of a class and a shape at once: they share what torch.compile builds.
-            # Wall times go apart: they run this commit's kernel too, which may crash.
             group = [
                 other
                 for other in selected_series(self.benchmarks)
-                if (other.case, other.benchmark.get("wall")) == (series.case, series.benchmark["wall"])
+                if _peer_group(other) == _peer_group(series)
             ]
             try:
                 found = self._peer_worker.call(
-                    "perftrack.asv_plugin.series:peers",
+                    f"{WORKER_CALLS}:peers",
                     _PEER_TIMEOUT,
                     benchmark_dir=self._benchmark_dir,
                     benchmark_ids=[other.runner_id for other in group],
@@ -163,35 +162,30 @@ class CommitRun:
 
     def _still_to_do(self, benchmarks: Any) -> Any:
         """The selection, less the series that an interrupted run saved or that a --skip option covers."""
-        results, journal, options = self._results, self._session.journal, self._session.options
-        if results.path is None:
+        earlier, journal, options = self._results.earlier, self._session.journal, self._session.options
+        if earlier is None:
             return benchmarks
-        stored = results.get_result_keys(benchmarks)
 
-        def done(name: str) -> bool:
-            record = results.stored.series.get(name)
-            if record is None or results.path is None:
+        def done(series: SeriesKey) -> bool:
+            if (status := earlier.status(series)) is None:
                 return False
-            option = "skip_failed" if record.status == "failed" else "skip_successful"
-            resumed = journal is not None and (results.path.name, name) in journal.saved
+            option = "skip_failed" if status == "failed" else "skip_successful"
+            resumed = journal is not None and (earlier.path.name, series.name) in journal.saved
             return bool(resumed or options.get(option) or options.get("skip_existing_commits"))
 
-        selection = copy.copy(benchmarks.benchmark_selection)
-        finished = set()
-        for name in stored:
-            names = series_names(name, benchmarks[name]["params"])
-            left = [index for index in selection[name] or [0] if not done(names[index])]
-            if not left:
-                finished.add(name)
-                log.step()
-            elif selection[name] is not None:
-                selection[name] = left
-        remaining = benchmarks.filter_out(finished)
-        remaining.benchmark_selection.update({name: selection[name] for name in remaining})
+        left = defaultdict(list)
+        for series in itertools.filterfalse(done, selected_series(benchmarks)):
+            left[series.benchmark.name].append(series.index)
+        remaining = benchmarks.filter_out(benchmarks.keys() - left.keys())
+        remaining.benchmark_selection.update(
+            {name: left[name] for name in left if benchmarks[name]["params"]}
+        )
+        for _ in range(len(benchmarks) - len(remaining)):
+            log.step()
         return remaining
 
 
-def fail_unbuilt(session: Session, benchmarks: Any, env: Any, results: SafeResults) -> None:
+def fail_unbuilt(session: Session, benchmarks: Any, env: Any, results: MergingResults) -> None:
     """Record a commit whose build failed, with the cause beside every series."""
     runner.skip_benchmarks(benchmarks, env, results=results)
     message = f"the build failed: {getattr(env, 'build_error', None) or 'see the log'}"
@@ -199,8 +193,16 @@ def fail_unbuilt(session: Session, benchmarks: Any, env: Any, results: SafeResul
         results.note(series.name, Series(session.run_id, "failed", message), session.run)
 
 
+def _peer_group(series: SeriesKey) -> tuple[object, ...]:
+    """Series of one class and shape share what torch.compile builds, so their peers are measured together.
+
+    Wall times form a group of their own, because they also run this commit's kernel, which may crash.
+    """
+    return series.benchmark.kernel, series.values, series.benchmark.wall
+
+
 def _why_unstarted(stderr: str) -> str:
-    """asv's first line names the stage, and the last line that is not its own names the error."""
+    """The first line of asv's output names the stage. The last line without asv's prefix names the error."""
     stage, *output = stderr.strip().splitlines()
     cause = [line for line in output if line.strip() and not line.startswith("asv: ")][-1:] or output[-1:]
     return ": ".join([stage.removeprefix("asv: "), *cause])[:_MESSAGE_LENGTH]

@@ -2,11 +2,9 @@
 
 import copy
 import functools
-import importlib.metadata
 import itertools
 import json
 import os
-import re
 import shlex
 import sys
 import venv
@@ -18,20 +16,26 @@ from asv.console import log
 from filelock import FileLock, Timeout
 
 from perftrack.asv_plugin.build import HOST_PATHS_FILE, BuildSteps
-from perftrack.asv_plugin.layout import find_packages, source_roots
 from perftrack.asv_plugin.startup import CHECKOUT_FILE
-from perftrack.git import local_repository
-from perftrack.worker.client import Worker, WorkerError
+from perftrack.errors import PerftrackError
+from perftrack.measure.records import installed_version
+from perftrack.project.build import failure_cause
+from perftrack.project.config import ENVIRONMENT_TYPE
+from perftrack.project.git import local_repository
+from perftrack.project.layout import project_packages, source_roots
+from perftrack.worker.client import Worker, WorkerError, preload
 from perftrack.worker.isolation import Checkout, host_paths
 from perftrack.worker.lifetime import PARENT_VARIABLE
 
-TOOL_NAME = "perftrack"
+WORKER_CALLS = "perftrack.asv_plugin.worker_calls"
+preload(WORKER_CALLS)
+
 _HOST_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 @functools.cache
 def _claim_slot(env_dir: str) -> tuple[Path, FileLock]:
-    """A folder that is this process's until it ends. Two runs must not switch each other's checkout."""
+    """A folder that this process holds until it ends, so that two runs never switch each other's checkout."""
     Path(env_dir).mkdir(parents=True, exist_ok=True)
     for number in itertools.count():
         lock = FileLock(Path(env_dir, f"slot-{number}.lock"))
@@ -43,17 +47,10 @@ def _claim_slot(env_dir: str) -> tuple[Path, FileLock]:
     raise AssertionError("unreachable")
 
 
-def project_packages(conf: Any, *trees: Path) -> tuple[str, ...]:
-    """The packages under test: those that the configuration names, or else those found in the trees."""
-    named = getattr(conf, "perftrack", {}).get("packages")
-    return tuple(named or find_packages(conf.project, trees, leave_out=Path(conf.benchmark_dir).parts))
-
-
 def _host_has(requirement: str, version: str) -> bool:
-    """To asv, an empty version is any, and 2.1 takes in 2.1.3."""
-    try:
-        installed = importlib.metadata.version(requirement.removeprefix("pip+"))
-    except importlib.metadata.PackageNotFoundError:
+    """As in asv, an empty version matches any, and 2.1 matches 2.1.3."""
+    installed = installed_version(requirement.removeprefix("pip+"))
+    if installed is None:
         return False
     return version in ("", installed) or installed.startswith((f"{version}.", f"{version}+"))
 
@@ -61,7 +58,7 @@ def _host_has(requirement: str, version: str) -> bool:
 class PerftrackEnvironment(BuildSteps, environment.Environment):
     """A bare virtual environment that sees the host's packages, with the checked-out commit ahead of them."""
 
-    tool_name = TOOL_NAME
+    tool_name = ENVIRONMENT_TYPE
     matches_python_fallback = False
 
     def __init__(
@@ -81,7 +78,7 @@ class PerftrackEnvironment(BuildSteps, environment.Environment):
         self._repo_path = Path(conf.repo).absolute()
         self._requirements = requirements
         self.build_error: str | None = None
-        """The last words of the build, if it failed."""
+        """Why the build failed, if it did."""
         super().__init__(conf, python, requirements, env_vars)
 
     @classmethod
@@ -96,7 +93,7 @@ class PerftrackEnvironment(BuildSteps, environment.Environment):
     @property
     def checkout(self) -> Checkout:
         project, working_tree = (root / (self._repo_subdir or "") for root in (self.tree, self._repo_path))
-        # The working tree tells what a commit from before the package must not get from the host.
+        # The working tree counts too: a commit from before a package existed must not get the host's copy.
         packages = project_packages(self._conf, project, working_tree)
         return Checkout(tuple(map(str, [self.site_packages, *source_roots(project, packages)])), packages)
 
@@ -127,7 +124,7 @@ class PerftrackEnvironment(BuildSteps, environment.Environment):
         try:
             super().install_project(conf, repo, commit_hash)
         except util.ProcessError as error:
-            self.build_error = _last_words(error)
+            self.build_error = failure_cause(f"{error.stdout}\n{error.stderr}") or str(error)
             raise
         checkout = self.checkout
         marker.write_text(json.dumps([checkout.roots, checkout.packages]))
@@ -135,7 +132,7 @@ class PerftrackEnvironment(BuildSteps, environment.Environment):
     def checkout_project(self, repo: Any, commit_hash: str) -> None:
         self._set_installed_commit_hash(None)  # a kill during the checkout leaves a mix of two commits
         if (source := local_repository(self._repo_path)) and source.shallow:
-            source.lend_history(self.tree)
+            source.share_history(self.tree)
         super().checkout_project(repo, commit_hash)
 
     def run(self, args: list[str], **kwargs: Any) -> Any:
@@ -147,18 +144,25 @@ class PerftrackEnvironment(BuildSteps, environment.Environment):
         return self.run_executable("python", args, **kwargs)
 
     def discover(self, benchmark_dir: str) -> list[dict[str, Any]]:
-        """In a worker, which has torch imported already."""
+        """Lists the suite in a worker, which has torch imported already."""
         with self.worker() as worker:
             try:
-                found = worker.call("perftrack.asv_plugin.series:discover", 600, benchmark_dir=benchmark_dir)
+                found = worker.call(f"{WORKER_CALLS}:discover", 600, benchmark_dir=benchmark_dir)
             except WorkerError as error:
                 log.error(worker.output)
                 raise util.UserError(str(error)) from error
         return list(found)
 
 
-def _last_words(error: Any) -> str:
-    """pip ends on its own account of a failure, so the first line that names an error says more."""
-    lines = [line.strip() for line in f"{error.stdout}\n{error.stderr}".splitlines() if line.strip()]
-    causes = [line for line in lines if re.search(r"\w+Error: |\berror: (?!subprocess-exited)", line)]
-    return (causes[:1] or lines[-1:] or [str(error)])[0][:300]
+def usable_environments(conf: Any) -> list[PerftrackEnvironment]:
+    """As asv's `get_environments`, which only logs why it has none."""
+    found, reasons = [], []
+    for entries in environment.iter_matrix(ENVIRONMENT_TYPE, conf.pythons, conf):
+        try:
+            found.append(PerftrackEnvironment(conf, *environment._parse_matrix_entries(entries)))
+        except environment.EnvironmentUnavailable as reason:
+            reasons.append(str(reason))
+    if not found:
+        refusal = "asv.conf.json describes no environment that perftrack can make."
+        raise PerftrackError(" ".join([refusal, *dict.fromkeys(reasons)]))
+    return found

@@ -12,31 +12,48 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from asv import runner, util
-from asv.commands import asv_profiling, compare, find, run
+from asv.commands import asv_profiling, compare, find, publish, run
 from asv.console import log
 from asv.machine import Machine
 from asv.repo import NoSuchNameError, get_repo
 from asv.results import Results, get_existing_hashes
 
 from perftrack.asv_plugin import preflight
-from perftrack.asv_plugin import results as safe
 from perftrack.asv_plugin.commit_run import CommitRun, fail_unbuilt
-from perftrack.asv_plugin.environment import TOOL_NAME
-from perftrack.asv_plugin.session import Session, identify
-from perftrack.errors import PerftrackError
+from perftrack.asv_plugin.patching import as_user_errors, replaced
+from perftrack.asv_plugin.results import MergingResults, finished_results, load_through_store
+from perftrack.asv_plugin.session import Session
+from perftrack.project.config import ENVIRONMENT_TYPE
+from perftrack.store.documents import write_json
+from perftrack.store.results import result_paths
+from perftrack.worker.client import identify_device
 
 
 @functools.cache
 def install() -> None:
-    util.write_json = safe.write_json
-    Results.load = classmethod(safe.load_checked)
+    util.write_json = write_json
+    Results.load = classmethod(load_through_store)
     for command in (run.Run, find.Find, asv_profiling.Profile):
         _wrap(command, _measuring)
     _wrap(compare.Compare, _comparing)
+    publish.Publish.run = staticmethod(functools.partial(_publish, publish.Publish.run))
     preflight.install()
+
+
+def _publish(stock: Any, conf: Any, range_spec: str | list[str] | None = None, pull: bool = True) -> Any:
+    repo = get_repo(conf)
+    if repo.dvcs != "git":
+        log.warning("perftrack's report needs a git repository. Writing asv's own pages.")
+        return stock(conf, range_spec, pull)
+    # Imported here: asv's other commands should not wait for numpy and jinja2.
+    from perftrack.asv_plugin.publish import publish_report
+
+    if pull:
+        repo.pull()
+    with as_user_errors():
+        return publish_report(conf, repo, range_spec)
 
 
 def _wrap(
@@ -47,13 +64,9 @@ def _wrap(
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         options = inspect.signature(stock).bind(*args, **kwargs).arguments
-        try:
-            if options["conf"].environment_type != TOOL_NAME:
-                return stock(**options)
-            with context(command, options):
-                return stock(**options)
-        except PerftrackError as error:
-            raise util.UserError(str(error)) from error
+        ours = options["conf"].environment_type == ENVIRONMENT_TYPE
+        with as_user_errors(), context(command, options) if ours else contextlib.nullcontext():
+            return stock(**options)
 
     command.run = staticmethod(wrapper)
 
@@ -67,50 +80,48 @@ def _measuring(command: Any, options: dict[str, Any]) -> Iterator[None]:
     with measuring_in(session) as saved:
         yield
     session.finish()
-    if quick or None in saved:
+    if quick or not all(saved):
         log.info("Nothing was saved: " + ("this was a quick run." if quick else "this run keeps no results."))
 
 
 @contextlib.contextmanager
-def measuring_in(session: Session) -> Iterator[list[Path | None]]:
-    """While this lasts, asv measures with perftrack's parts. The list gets each commit's result file."""
+def measuring_in(session: Session) -> Iterator[list[bool]]:
+    """Inside this block asv measures with perftrack's parts. The list says whether each commit is saved."""
     options = session.options
-    saved: list[Path | None] = []
+    saved: list[bool] = []
 
     def run_benchmarks(benchmarks: Any, env: Any, results: Any, **settings: Any) -> Any:
         commit = CommitRun(session, benchmarks, env, results, settings)
         with (
             contextlib.closing(commit),
-            patch.multiple(runner, _run_benchmark_single_param=commit.run_series),
+            replaced(runner, _run_benchmark_single_param=commit.run_series),
         ):
             runner.run_benchmarks(commit.benchmarks, env, results=results, **settings)
         commit.note_unstarted()
-        saved.append(results.path)
+        saved.append(results.earlier is not None)
         session.log_time_left()
         return results
 
-    def finished_results(results_dir: str, machine: str, commit: str) -> Iterator[Any]:
-        return safe.finished_results(results_dir, machine, commit, bool(options.get("skip_existing_commits")))
+    def existing_results(results_dir: str, machine: str, commit: str) -> Iterator[Any]:
+        return finished_results(results_dir, machine, commit, bool(options.get("skip_existing_commits")))
 
     def existing_hashes(results_dir: str) -> list[str]:
-        # NEW stops at the newest commit that has results, which an interrupted NEW has just made.
+        # `asv run NEW` stops at the newest commit with results. Hiding an interrupted run's resumes it.
         begun = {name[:8] for name, _ in session.journal.saved} if session.journal else set()
         existing = get_existing_hashes(results_dir)
         return [h for h in existing if h[:8] not in begun] if options.get("range_spec") == "NEW" else existing
 
     with (
-        patch.multiple(
-            Machine, load=staticmethod(lambda machine_name=None, **_: session.machine(machine_name))
-        ),
-        patch.multiple(
+        replaced(Machine, load=staticmethod(lambda machine_name=None, **_: session.machine(machine_name))),
+        replaced(
             run,
-            Results=safe.SafeResults,
+            Results=MergingResults,
             run_benchmarks=run_benchmarks,
             skip_benchmarks=functools.partial(fail_unbuilt, session),
-            iter_results_for_machine_and_hash=finished_results,
+            iter_results_for_machine_and_hash=existing_results,
             get_existing_hashes=existing_hashes,
         ),
-        patch.multiple(find, Results=safe.SafeResults, run_benchmarks=_skips_as_gaps(run_benchmarks)),
+        replaced(find, Results=MergingResults, run_benchmarks=_skips_as_gaps(run_benchmarks)),
     ):
         yield saved
 
@@ -142,13 +153,13 @@ def _skips_as_gaps(run_benchmarks: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def _comparing(command: Any, options: dict[str, Any]) -> Iterator[None]:
-    """Without --machine: the one machine that measured both commits, or else this one."""
+    """Without --machine, picks the one machine that measured both commits, or else this one."""
     if options.get("machine") is None:
         conf = options["conf"]
         holders = [_machines_with(conf, options[key]) for key in ("hash_1", "hash_2")]
         candidates = holders[0] & holders[1]
         if len(candidates) > 1:
-            candidates &= {identify().machine}
+            candidates &= {identify_device().machine}
         if candidates:
             (options["machine"],) = candidates
             log.info(f"Comparing on {options['machine']}")
@@ -158,6 +169,4 @@ def _comparing(command: Any, options: dict[str, Any]) -> Iterator[None]:
 def _machines_with(conf: Any, revision: str) -> set[str]:
     with contextlib.suppress(NoSuchNameError):
         revision = get_repo(conf).get_hash_from_name(revision)
-    return {
-        path.parent.name for path in Path(conf.results_dir).glob("*/*.json") if path.name[:8] == revision[:8]
-    }
+    return {path.parent.name for path in result_paths(Path(conf.results_dir), revision)}

@@ -11,10 +11,10 @@ from asv.config import _get_config_path
 from asv.console import log
 from asv.repo import NoSuchNameError
 
-from perftrack.asv_plugin.config import ConfigFile, settle_branches
-from perftrack.asv_plugin.environment import TOOL_NAME
+from perftrack.asv_plugin.patching import as_user_errors
 from perftrack.errors import PerftrackError
-from perftrack.git import SHALLOW_WARNING, local_repository
+from perftrack.project.config import ENVIRONMENT_TYPE, ConfigFile, resolve_branches
+from perftrack.project.git import SHALLOW_WARNING, local_repository
 
 _NEED_HISTORY = ("Compare", "Continuous", "Find", "Profile", "Publish", "Run")
 
@@ -29,32 +29,30 @@ def _wrap(command: Any) -> None:
     stock = vars(command)["run_from_conf_args"].__func__
 
     def wrapper(cls: Any, conf: Any, args: Any, **kwargs: Any) -> Any:
-        try:
-            with _checked(conf, Path(args.config or _get_config_path()), command.__name__ in _NEED_HISTORY):
-                return stock(cls, conf, args, **kwargs)
-        except PerftrackError as error:
-            raise util.UserError(str(error)) from error
+        path = Path(args.config or _get_config_path())
+        with as_user_errors(), _checked(conf, path, command.__name__ in _NEED_HISTORY):
+            return stock(cls, conf, args, **kwargs)
 
     command.run_from_conf_args = classmethod(wrapper)
 
 
 @contextlib.contextmanager
 def _checked(conf: Any, path: Path, needs_history: bool) -> Iterator[None]:
-    ours = conf.environment_type == TOOL_NAME
+    ours = conf.environment_type == ENVIRONMENT_TYPE
     try:
-        doubts = list(ConfigFile(path).doubts())
+        warnings = list(ConfigFile(path).warnings())
     except PerftrackError as mistake:
         if ours:
             raise
-        doubts = [str(mistake)]  # a suite that ran before the plugin was added must still run
-    for doubt in doubts:
-        log.warning(doubt)
+        warnings = [str(mistake)]  # a suite that ran before the plugin was added must still run
+    for warning in warnings:
+        log.warning(warning)
     repository = local_repository(Path(conf.repo)) if needs_history else None
     if repository is None:
         yield
         return
     if ours or not repository.has(util.git_default_branch()):
-        settle_branches(conf, repository)
+        resolve_branches(conf, repository)
     if repository.shallow:
         log.warning(SHALLOW_WARNING)
     try:

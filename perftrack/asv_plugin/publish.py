@@ -1,33 +1,84 @@
-"""Makes `asv publish` write perftrack's report."""
+"""`asv publish`, from the results folder to the finished site."""
 
-import functools
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from asv import util
-from asv.commands.publish import Publish
+from asv import step_detect, util
+from asv.benchmarks import Benchmarks
 from asv.console import log
-from asv.repo import get_repo
 
+from perftrack.asv_plugin.classic_viewer import write_classic
 from perftrack.errors import PerftrackError
+from perftrack.judge.analysis import Analysis, analyse
+from perftrack.judge.history import History
+from perftrack.judge.policy import policies
+from perftrack.project.commits import CommitLog
+from perftrack.project.git import Repository
+from perftrack.report.site import write_site
+from perftrack.report.staging import staged
+from perftrack.store.benchmarks import load_suite
+
+# The first pass of the fit costs the square of this for each point. Merging then makes pieces of any length.
+_LONGEST_FIRST_PIECE = 10
 
 
-@functools.cache
-def install() -> None:
-    stock = Publish.run
+def publish_report(conf: Any, repo: Any, range_spec: str | list[str] | None) -> None:
+    site, results_dir = Path(conf.html_dir), Path(conf.results_dir)
+    clone = Path(repo._path)  # of a remote repository, asv keeps a bare mirror
+    with staged(site, keep=[Path.cwd(), clone, results_dir, Path(conf.benchmark_dir)]) as draft:
+        suite, only = load_suite(results_dir), _selected_commits(repo, range_spec)
+        log.info("Reading results")
+        commits = CommitLog(Repository(clone, is_root=True), map(repo.get_branch_name, conf.branches))
+        history = History(results_dir, suite, commits, only)
+        log.info("Looking for steps")
+        analyses = [
+            analyse(history, track, policies(conf, history.series, commits, track.branch), partition)
+            for track in history.tracks
+            if track.branch is not None
+        ]
+        _warn(history)
+        if history.damage and not history.tracks:
+            raise PerftrackError(f"No result could be read, so {site} is as it was.")
+        log.info("Writing pages")
+        write_site(draft, conf.project, conf.show_commit_url, history, analyses)
+        write_classic(draft, conf, repo, Benchmarks(conf, suite), history, analyses)
+    _summarise(analyses)
+    log.info(f"The report is {site.resolve() / 'index.html'}")
 
-    def run(conf: Any, range_spec: str | list[str] | None = None, pull: bool = True) -> Any:
-        repo = get_repo(conf)
-        if repo.dvcs != "git":
-            log.warning("perftrack's report needs a git repository. Writing asv's own pages.")
-            return stock(conf, range_spec, pull)
-        # Imported here: asv's other commands should not wait for numpy and jinja2.
-        from perftrack.asv_plugin.publish_run import publish
 
-        if pull:
-            repo.pull()
-        try:
-            return publish(conf, repo, range_spec)
-        except PerftrackError as error:
-            raise util.UserError(str(error)) from error
+def partition(values: list[float], penalty: float) -> list[int]:
+    """asv's step fit at one penalty. Its `detect_steps` searches for the penalty, at ten times the cost."""
+    weights = [1.0] * len(values)
+    costs = step_detect.get_mu_dist(values, weights)
+    pieces = step_detect.solve_potts(values, weights, penalty, max_size=_LONGEST_FIRST_PIECE, mu_dist=costs)
+    return list(step_detect.merge_pieces(penalty, *pieces, costs, max_size=2 * _LONGEST_FIRST_PIECE)[0])
 
-    Publish.run = staticmethod(run)
+
+def _selected_commits(repo: Any, range_spec: str | list[str] | None) -> set[str] | None:
+    if not isinstance(range_spec, str):
+        return None if range_spec is None else set(range_spec)
+    try:
+        commits = set(repo.get_hashes_from_range(range_spec))
+    except util.ProcessError as error:
+        raise PerftrackError(f"'{range_spec}' is not a range of commits.") from error
+    if not commits:
+        raise PerftrackError(f"The range '{range_spec}' holds no commit.")
+    return commits
+
+
+def _warn(history: History) -> None:
+    for damage in history.damage:
+        log.warning(f"{damage.path} is damaged and left out: {damage.reason}")
+    for result in history.off_branch:
+        log.warning(f"{result.path} is not in the history: its commit is {result.location}")
+
+
+def _summarise(analyses: Sequence[Analysis]) -> None:
+    for analysis in analyses:
+        counts = {
+            "commits": len(analysis.track.commits),
+            "open regressions": len(analysis.still_open("regression")),
+            "failing series": len(analysis.failures),
+        }
+        log.info(f"{analysis.track.label}: {', '.join(f'{name} {n}' for name, n in counts.items())}")

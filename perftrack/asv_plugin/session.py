@@ -11,19 +11,14 @@ from asv import util
 from asv.console import log
 from asv.machine import Machine
 
-from perftrack.progress import time_left
+from perftrack.store.documents import UnreadableFileError, load_machine
 from perftrack.store.journal import Journal
-from perftrack.store.records import Identity, Run
-from perftrack.worker.client import Worker
+from perftrack.store.records import Run
+from perftrack.text import time_left
+from perftrack.worker.client import identify_device
 
-_PLACE_IN_HISTORY = ("range_spec", "bench", "attribute", "env_spec", "machine", "steps", "date_period")
-
-
-def identify() -> Identity:
-    """Asked of torch: a machine with a card but a CPU build of torch, or a hidden card, is a CPU machine."""
-    with Worker() as worker:
-        identity: Identity = worker.call("perftrack.measure.device:identify")
-    return identity
+# Two commands that agree on these options are the same one, and the later resumes the earlier.
+_COMMAND_OPTIONS = ("range_spec", "bench", "attribute", "env_spec", "machine", "steps", "date_period")
 
 
 class Session:
@@ -38,13 +33,13 @@ class Session:
 
     @functools.cached_property
     def run(self) -> Run:
-        return Run(datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"), identify())
+        return Run(datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"), identify_device())
 
     @functools.cached_property
     def journal(self) -> Journal | None:
         if not self._resumable:
             return None
-        command = [self.run.identity.machine, *(self.options.get(key) for key in _PLACE_IN_HISTORY)]
+        command = [self.run.identity.machine, *(self.options.get(key) for key in _COMMAND_OPTIONS)]
         journal = Journal(Path(self.conf.env_dir, "journal"), command)
         if journal.saved:
             log.info(f"Resuming: {len(journal.saved)} series were saved before this command was cut short")
@@ -55,21 +50,20 @@ class Session:
             self.journal.finish()
 
     def machine(self, name: str | None) -> Any:
-        """Every field becomes part of a graph's key, so the host's name and the driver stay out."""
+        """asv's `Machine`. Its fields key the graphs, so the host's name and the driver stay out."""
         identity = self.run.identity
         machine = Machine()
         vars(machine).update({"machine": name or identity.machine, identity.kind: identity.model})
         try:
-            stored = util.load_json(str(Path(self.conf.results_dir, machine.machine, "machine.json")))
-            stored_gpu = stored.get("gpu")
-        except (OSError, util.UserError, AttributeError):
+            stored = load_machine(Path(self.conf.results_dir, machine.machine))
+        except UnreadableFileError:
             return machine
-        if stored_gpu != vars(machine).get("gpu"):
+        if stored.get("gpu") != vars(machine).get("gpu"):
             raise util.UserError(
                 f"The history of machine '{machine.machine}' was not measured on {identity.model}. "
                 "Leave out --machine, or choose a new name."
             )
-        if stored.keys() - {"version", *vars(machine)}:  # plain asv described it, and more fully
+        if stored.keys() - {"version", *vars(machine)}:  # keep the fuller description that plain asv wrote
             machine.__dict__ = {key: value for key, value in stored.items() if key != "version"}
         return machine
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 
 from perftrack.measure.device import current_device, on_gpu
+from perftrack.measure.records import Ceilings
 from perftrack.measure.timers import Call, median_time
-from perftrack.store.records import Ceilings
 
 
 def copy_call(bytes_moved: int) -> Call:

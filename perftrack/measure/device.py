@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import importlib.metadata
 import os
 import platform
 import re
@@ -13,9 +12,9 @@ from pathlib import Path
 
 import torch
 
+from perftrack.files import locked
 from perftrack.measure import nvml
-from perftrack.store.files import locked
-from perftrack.store.records import Identity
+from perftrack.measure.records import Identity, installed_version
 
 _holding_card = False
 
@@ -48,7 +47,7 @@ def identify() -> Identity:
         card=hashlib.sha256(uuid.encode()).hexdigest()[:8] if uuid else None,
         driver=nvml.driver_version() if uuid else None,
         torch=str(torch.__version__),
-        triton=_triton_version(),
+        triton=installed_version("triton"),
         python=platform.python_version(),
     )
 
@@ -66,13 +65,6 @@ def exclusive() -> Iterator[None]:
             yield
         finally:
             _holding_card = False
-
-
-def _triton_version() -> str | None:
-    for distribution in ("triton", "pytorch-triton"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            return importlib.metadata.version(distribution)
-    return None
 
 
 def _cpu_model() -> str:

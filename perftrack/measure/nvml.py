@@ -1,10 +1,16 @@
 """What the driver says about a card. Reads only, and answers None where NVML cannot tell."""
 
 import contextlib
+import functools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
 
 import pynvml
+
+_Arguments = ParamSpec("_Arguments")
+_Answer = TypeVar("_Answer")
 
 BUSY_PERCENT = 10
 # The software power cap is left out: any large matmul reaches it, on both sides of a comparison alike.
@@ -56,49 +62,51 @@ def driver() -> Driver:
         return Driver(error=str(error), absent=absent)
 
 
-def driver_version() -> str | None:
-    try:
-        pynvml.nvmlInit()
-        return str(pynvml.nvmlSystemGetDriverVersion())
-    except pynvml.NVMLError:
-        return None
+def _query(function: Callable[_Arguments, _Answer]) -> Callable[_Arguments, _Answer | None]:
+    """Starts NVML first, and returns None if any of the function's queries fails."""
+
+    @functools.wraps(function)
+    def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Answer | None:
+        try:
+            pynvml.nvmlInit()
+            return function(*args, **kwargs)
+        except pynvml.NVMLError:
+            return None
+
+    return guarded
 
 
-def card_state(uuid: str) -> CardState | None:
-    try:
-        pynvml.nvmlInit()
-        card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-        reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)
-        return CardState(
-            utilization_percent=pynvml.nvmlDeviceGetUtilizationRates(card).gpu,
-            processes=len(pynvml.nvmlDeviceGetComputeRunningProcesses(card)),
-            throttled_by=tuple(name for bit, name in _THROTTLE_REASONS.items() if reasons & bit),
-        )
-    except pynvml.NVMLError:
-        return None
+@_query
+def driver_version() -> str:
+    return str(pynvml.nvmlSystemGetDriverVersion())
 
 
-def card_users(uuid: str) -> list[CardUser] | None:
-    try:
-        pynvml.nvmlInit()
-        card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
-        with contextlib.suppress(pynvml.NVMLError):  # a display counts too, on a card that can have one
-            processes += pynvml.nvmlDeviceGetGraphicsRunningProcesses(card)
-    except pynvml.NVMLError:
-        return None
+@_query
+def card_state(uuid: str) -> CardState:
+    card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)
+    return CardState(
+        utilization_percent=pynvml.nvmlDeviceGetUtilizationRates(card).gpu,
+        processes=len(pynvml.nvmlDeviceGetComputeRunningProcesses(card)),
+        throttled_by=tuple(name for bit, name in _THROTTLE_REASONS.items() if reasons & bit),
+    )
+
+
+@_query
+def card_users(uuid: str) -> list[CardUser]:
+    card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+    with contextlib.suppress(pynvml.NVMLError):  # a display counts too, on a card that can have one
+        processes += pynvml.nvmlDeviceGetGraphicsRunningProcesses(card)
     return list(dict.fromkeys(CardUser(process.pid, process.usedGpuMemory) for process in processes))
 
 
-def power_limits(uuid: str) -> tuple[float, float] | None:
+@_query
+def power_limits(uuid: str) -> tuple[float, float]:
     """The enforced limit and the default one, in watts."""
-    try:
-        pynvml.nvmlInit()
-        card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-        default = pynvml.nvmlDeviceGetPowerManagementDefaultLimit(card)
-        return pynvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000, default / 1000
-    except pynvml.NVMLError:
-        return None
+    card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    default = pynvml.nvmlDeviceGetPowerManagementDefaultLimit(card)
+    return pynvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000, default / 1000
 
 
 def wait_until_idle(uuid: str, patience: float = 3.0) -> CardState | None:

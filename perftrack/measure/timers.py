@@ -12,8 +12,8 @@ from typing import Protocol
 import torch
 
 from perftrack.errors import PerftrackError
-from perftrack.measure.averages import midmean
 from perftrack.measure.device import exclusive, on_gpu, synchronize
+from perftrack.measure.records import midmean
 from perftrack.measure.state import keep_freed_memory
 
 # Only sizes the hold; whether the hold was long enough is checked for every sample.

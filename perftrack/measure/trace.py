@@ -12,8 +12,8 @@ from torch.autograd.profiler import profile
 
 from perftrack.measure.binaries import triton_launches
 from perftrack.measure.device import exclusive, on_gpu, synchronize
+from perftrack.measure.records import Kernel
 from perftrack.measure.timers import Call, hold_stream_and_flush
-from perftrack.store.records import Kernel
 
 _DEVICE_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
 _LONGEST_NAME = 200

@@ -1,1 +1,1 @@
-"""The static report that `asv publish` writes. docs/report.md describes it."""
+"""What people read: the static site that `asv publish` writes, and the gate's tables."""

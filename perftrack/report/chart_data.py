@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from perftrack.judge.analysis import Analysis
+from perftrack.judge.changes import Change
+from perftrack.judge.current import Reading
+from perftrack.judge.history import History
+from perftrack.judge.kinds import threshold_of
+from perftrack.judge.track import Track
 from perftrack.report import wording
-from perftrack.report.analysis import Analysis
-from perftrack.report.changes import Change, default_threshold
-from perftrack.report.current import Reading
 from perftrack.report.links import change_link, series_link, slug
-from perftrack.report.model import Benchmark, Floats, History, Integers, Track
+from perftrack.store.benchmarks import Benchmark
+from perftrack.store.columns import Floats, Integers
 
 COMMITS_PER_FILE = 32
 
@@ -41,7 +45,7 @@ def catalog(history: History) -> dict[str, Any]:
                 "name": benchmark.name,
                 "file": slug(benchmark.name),
                 "unit": benchmark.unit,
-                "threshold": default_threshold(benchmark),
+                "threshold": threshold_of(benchmark),
                 "shapes": [key.shape for key in benchmark.series],
                 "source": sources.index(benchmark.source),
             }

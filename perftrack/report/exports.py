@@ -1,17 +1,16 @@
 """The report as CSV for a spreadsheet, and as Markdown for a pull request or a job summary."""
 
-import csv
-import io
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from perftrack.judge.analysis import Analysis
+from perftrack.judge.current import Reading
+from perftrack.judge.history import History
 from perftrack.report import wording
-from perftrack.report.analysis import Analysis
-from perftrack.report.current import Reading
 from perftrack.report.links import find_command
-from perftrack.report.model import History, State
 from perftrack.report.overview import rows_by_kernel
-from perftrack.text import csv_cell, markdown_text, quantity
+from perftrack.store.columns import State
+from perftrack.text import csv_text, markdown_text, quantity
 
 CSV_FORMAT = 1
 _CURRENT_COLUMNS = "card benchmark shape commit subject state value unit best_peer peer_value roofline_share"
@@ -62,8 +61,8 @@ def changes_csv(analyses: Sequence[Analysis]) -> str:
     return _csv(_CHANGE_COLUMNS, rows)
 
 
-def summary_markdown(history: History, analyses: Sequence[Analysis]) -> str:
-    lines = [f"# {markdown_text(history.project)} performance", ""]
+def summary_markdown(project: str, history: History, analyses: Sequence[Analysis]) -> str:
+    lines = [f"# {markdown_text(project)} performance", ""]
     lines += _bullets(f"Damaged: {damage.path}: {damage.reason}" for damage in history.damage)
     for analysis in analyses:
         latest = analysis.track.commits[-1]
@@ -80,11 +79,7 @@ def summary_markdown(history: History, analyses: Sequence[Analysis]) -> str:
 
 
 def _csv(columns: str, rows: Iterable[list[Any]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["format", *columns.split()])
-    writer.writerows([CSV_FORMAT, *map(csv_cell, row)] for row in rows)
-    return text.getvalue()
+    return csv_text([["format", *columns.split()], *([CSV_FORMAT, *row] for row in rows)])
 
 
 def _bullets(texts: Iterable[str]) -> list[str]:

@@ -5,8 +5,10 @@ import re
 import shlex
 from urllib.parse import urlencode
 
-from perftrack.report.changes import Change
-from perftrack.report.model import Commit, SeriesKey, Track
+from perftrack.judge.changes import Change
+from perftrack.judge.track import Track
+from perftrack.project.commits import Commit
+from perftrack.store.benchmarks import SeriesKey
 
 
 def slug(name: str) -> str:

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from perftrack.report.current import Reading
-from perftrack.report.model import State
+from perftrack.judge.current import Reading
+from perftrack.judge.kinds import is_time
+from perftrack.store.columns import State
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def rows_by_kernel(readings: Sequence[Reading]) -> dict[str, list[Row]]:
         benchmark = reading.key.benchmark
         if benchmark.wall:
             rows.append(Row(reading))
-        elif benchmark.timed:
+        elif is_time(benchmark):
             memory = sibling(reading, f"peakmem_{benchmark.mode}")
             rows.append(Row(reading, memory, sibling(reading, "track_error")))
     shown = {part.key.row for row in rows for part in (row.main, row.memory, row.error) if part}

@@ -5,17 +5,20 @@ from collections.abc import Iterator, Sequence
 
 import jinja2
 
+from perftrack.judge.analysis import Analysis
+from perftrack.judge.changes import Change
+from perftrack.judge.current import Reading
+from perftrack.judge.history import History
 from perftrack.report import links, overview, sparkline, wording
-from perftrack.report.analysis import Analysis
-from perftrack.report.changes import Change
-from perftrack.report.current import Reading
-from perftrack.report.model import History, State
-from perftrack.text import quantity
+from perftrack.store.columns import State
+from perftrack.text import quantity, rate
 
 _PAGES = ("index", "benchmark", "changes", "compare", "roofline", "classic")
 
 
-def render_pages(history: History, analyses: Sequence[Analysis]) -> Iterator[tuple[str, str]]:
+def render_pages(
+    project: str, commit_url: str, history: History, analyses: Sequence[Analysis]
+) -> Iterator[tuple[str, str]]:
     """Each page's file name and text."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("perftrack.report"),
@@ -27,6 +30,9 @@ def render_pages(history: History, analyses: Sequence[Analysis]) -> Iterator[tup
     )
     templates.filters |= {"quantity": quantity, "by_range": _by_range, "by_cause": _by_cause}
     templates.globals |= {
+        "project": project,
+        "commit_url": commit_url if commit_url.startswith(("http://", "https://")) else "",
+        "rate": rate,
         "history": history,
         "analyses": analyses,
         "State": State,

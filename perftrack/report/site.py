@@ -9,26 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from perftrack.errors import PerftrackError
+from perftrack.judge.analysis import Analysis
+from perftrack.judge.history import History
 from perftrack.report import chart_data, exports
-from perftrack.report.analysis import Analysis
 from perftrack.report.links import slug
-from perftrack.report.model import History
 from perftrack.report.pages import render_pages
-from perftrack.report.parallel import parallel_map
+from perftrack.worker.parallel import parallel_map
 
 _DataFile = tuple[str, Callable[[], Any]]
 
 
-def write_site(folder: Path, history: History, analyses: Sequence[Analysis]) -> None:
+def write_site(
+    folder: Path, project: str, commit_url: str, history: History, analyses: Sequence[Analysis]
+) -> None:
     for source in Path(__file__).with_name("static").iterdir():
         _write(folder / "static" / source.name, source.read_text(encoding="utf-8"))
     (folder / "vendor").mkdir()
     shutil.copyfile(_chart_library(), folder / "vendor/plotly.min.js")
-    for name, text in render_pages(history, analyses):
+    for name, text in render_pages(project, commit_url, history, analyses):
         _write(folder / name, text)
     _write(folder / "current.csv", exports.current_csv(analyses))
     _write(folder / "changes.csv", exports.changes_csv(analyses))
-    _write(folder / "summary.md", exports.summary_markdown(history, analyses))
+    _write(folder / "summary.md", exports.summary_markdown(project, history, analyses))
 
     files = list(_data_files(history, analyses))
 

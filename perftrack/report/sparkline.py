@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from perftrack.report.model import Floats, Integers, State
+from perftrack.store.columns import Floats, Integers, State
 
 WIDTH, HEIGHT = 120, 24
 COMMITS = 60

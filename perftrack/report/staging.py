@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from perftrack.errors import PerftrackError
-from perftrack.store.files import locked
+from perftrack.files import locked
 
 
 @contextlib.contextmanager

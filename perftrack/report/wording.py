@@ -2,20 +2,13 @@
 
 import math
 
-from perftrack.report.changes import Change
-from perftrack.store.records import Identity
+from perftrack.judge.changes import Change
+from perftrack.measure.records import Identity
 from perftrack.text import quantity
-
-_RATES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1.0, ""))
 
 
 def percent_change(ratio: float) -> str:
     return f"{ratio - 1:+.1%}".replace("-", "−")
-
-
-def rate(per_second: float, unit: str) -> str:
-    scale, prefix = next((pair for pair in _RATES if per_second >= pair[0]), _RATES[-1])
-    return f"{per_second / scale:.4g} {prefix}{unit}/s"
 
 
 def size_text(change: Change) -> str:

@@ -1,1 +1,1 @@
-"""What perftrack keeps beside asv's results, and how it reaches the disk safely."""
+"""The only code that reads or writes the results folder. docs/formats.md describes its files."""

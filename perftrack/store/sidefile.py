@@ -1,20 +1,18 @@
-"""Reads and writes the `.perftrack` file beside each of asv's result files."""
+"""The format of the `.perftrack` file beside each of asv's result files."""
 
 import dataclasses
 import json
+import math
 from pathlib import Path
 from typing import Any
 
-from perftrack.errors import PerftrackError
-from perftrack.store.files import write_atomic
-from perftrack.store.records import Ceilings, Details, Identity, Kernel, Run, Series
+from perftrack.files import write_atomic
+from perftrack.measure.records import Ceilings, Identity, Kernel
+from perftrack.store.documents import UnreadableFileError, expect_text, reading
+from perftrack.store.records import Details, Run, Series
 
 FORMAT = 1
 SUFFIX = ".perftrack"
-
-
-class DamagedFileError(PerftrackError):
-    """A stored file cannot be understood."""
 
 
 def side_path(result_path: Path) -> Path:
@@ -23,19 +21,18 @@ def side_path(result_path: Path) -> Path:
 
 def read_details(path: Path) -> Details:
     """A missing file reads as empty: plain asv results have none."""
-    try:
-        data = json.loads(path.read_text(encoding="utf-8"))
+    if not path.exists():
+        return Details()
+    with reading(path) as data:
         if data["format"] > FORMAT:
-            raise PerftrackError(f"{path} has format {data['format']}; upgrade perftrack to read it.")
+            raise UnreadableFileError(
+                path, f"it has format {data['format']}; upgrade perftrack", damaged=False
+            )
         return Details(
             runs={key: _run_from(run) for key, run in data["runs"].items()},
             series={name: series_from(series) for name, series in data["series"].items()},
-            unfinished=data["unfinished"],
+            unfinished=data.get("unfinished", False),
         )
-    except FileNotFoundError:
-        return Details()
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise DamagedFileError(f"{path} is damaged ({type(error).__name__}: {error})") from error
 
 
 def write_details(path: Path, details: Details) -> None:
@@ -51,7 +48,8 @@ def write_details(path: Path, details: Details) -> None:
 
 def to_json(record: Run | Series | Kernel) -> dict[str, Any]:
     """Fields that hold nothing are left out."""
-    data = {name: value for name, value in vars(record).items() if value not in (None, (), [], {})}
+    fields = ((field.name, getattr(record, field.name)) for field in dataclasses.fields(record))
+    data = {name: value for name, value in fields if value not in (None, (), [], {})}
     if isinstance(record, Run):
         return data | {name: dataclasses.asdict(data[name]) for name in data.keys() - {"started"}}
     if "kernels" in data:
@@ -62,19 +60,19 @@ def to_json(record: Run | Series | Kernel) -> dict[str, Any]:
 
 
 def series_from(data: dict[str, Any]) -> Series:
-    kernels = [_kernel_from(kernel) for kernel in data.get("kernels", ())]
-    return dataclasses.replace(Series(**data), kernels=kernels)
-
-
-def _kernel_from(data: dict[str, Any]) -> Kernel:
-    return dataclasses.replace(
-        Kernel(**data),
-        grid=tuple(data.get("grid", ())),
-        block=tuple(data.get("block", ())),
-        settings=tuple(data.get("settings", {}).items()),
-    )
+    series = Series(**data)
+    series.kernels = [Kernel(**kernel) for kernel in data.get("kernels", ())]
+    for kernel in series.kernels:
+        kernel.grid, kernel.block = tuple(kernel.grid), tuple(kernel.block)
+        kernel.settings = tuple(dict(kernel.settings).items())
+    return series
 
 
 def _run_from(data: dict[str, Any]) -> Run:
-    ceilings = Ceilings(**data["ceilings"]) if "ceilings" in data else None
-    return Run(data["started"], Identity(**data["identity"]), ceilings)
+    ceilings = Ceilings(**data["ceilings"]) if data.get("ceilings") else None
+    for rate in (
+        (ceilings.copy_bytes_per_second, *ceilings.matmul_flops_per_second.values()) if ceilings else ()
+    ):
+        if not 0 < rate < math.inf:
+            raise ValueError(f"a ceiling is {rate}")
+    return Run(expect_text(data["started"]), Identity(**data["identity"]), ceilings)

@@ -14,10 +14,20 @@ from multiprocessing.reduction import send_handle
 from typing import Any, Self
 
 from perftrack.errors import PerftrackError, WrongPackageError
+from perftrack.measure.records import Identity
 from perftrack.worker.isolation import Checkout, host_paths
 from perftrack.worker.serve import Reply
 
-_START_ZYGOTE = "import sys; sys.path[:] = {!r}; from perftrack.worker.zygote import main; main({})"
+_START_ZYGOTE = "import sys; sys.path[:] = {!r}; from perftrack.worker.zygote import main; main({}, {!r})"
+
+
+# A first backward imports symbolic_shapes, and with it SymPy, which would cost every worker seconds.
+_preloaded = ["torch", "torch.fx.experimental.symbolic_shapes", "triton"]
+
+
+def preload(module: str) -> None:
+    """Have zygotes that start from now on import a module, so that their workers need not."""
+    _preloaded.append(module)
 
 
 class WorkerError(PerftrackError):
@@ -32,7 +42,7 @@ class _Zygote:
     def __init__(self, variables: Mapping[str, str]) -> None:
         self._control, theirs = Pipe()
         self.process = subprocess.Popen(
-            [sys.executable, "-c", _START_ZYGOTE.format(host_paths(), theirs.fileno())],
+            [sys.executable, "-c", _START_ZYGOTE.format(host_paths(), theirs.fileno(), _preloaded)],
             pass_fds=[theirs.fileno()],
             env={**os.environ, **variables},
             stdin=subprocess.DEVNULL,
@@ -118,7 +128,7 @@ class Worker:
         if reply is None:
             status = self.close()
             raise WorkerError(_death(status) if answered else f"timed out after {timeout:g} s", not answered)
-        if reply.spoiled:
+        if reply.needs_restart:
             self.close()
         if reply.error is not None:
             raise WrongPackageError(reply.error) if reply.wrong_package else WorkerError(reply.error)
@@ -148,6 +158,13 @@ class Worker:
         self._log = tempfile.NamedTemporaryFile(prefix="perftrack-", buffering=0)  # noqa: SIM115
         self._connection.send((self._log.name, self._checkout, self._labels))
         return self._connection
+
+
+def identify_device() -> Identity:
+    """The device as a worker's torch sees it. With a CPU build of torch or a hidden card, that is the CPU."""
+    with Worker() as worker:
+        identity: Identity = worker.call("perftrack.measure.device:identify")
+    return identity
 
 
 def _death(status: int) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from perftrack.errors import PerftrackError, WrongPackageError
+from perftrack.errors import PerftrackError, WrongPackageError, summarize
 from perftrack.worker import isolation
 
 
@@ -17,7 +17,7 @@ from perftrack.worker import isolation
 class Reply:
     value: Any = None
     error: str | None = None
-    spoiled: bool = False
+    needs_restart: bool = False
     """The process can no longer be trusted."""
     wrong_package: bool = False
 
@@ -49,23 +49,16 @@ def _answer(function: str, arguments: dict[str, Any]) -> Reply:
         finally:
             isolation.verify()
     except WrongPackageError as error:
-        return Reply(error=str(error), spoiled=True, wrong_package=True)
+        return Reply(error=str(error), needs_restart=True, wrong_package=True)
     except (Exception, SystemExit) as error:
         if isinstance(error, PerftrackError):
             print(error, file=sys.stderr)
         else:
             traceback.print_exc()
-        return Reply(error=summarize(error), spoiled=spoils_process(error))
+        return Reply(error=summarize(error), needs_restart=corrupts_process(error))
 
 
-def summarize(error: BaseException) -> str:
-    if isinstance(error, PerftrackError):
-        return str(error)
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"[:300]
-
-
-def spoils_process(error: BaseException) -> bool:
+def corrupts_process(error: BaseException) -> bool:
     """Whether memory ran out or CUDA failed. Either can change every later result."""
     text = f"{type(error).__name__} {error}"
     if any(sign in text for sign in ("MemoryError", "can't allocate memory", "CUDA error", "[CUDA]")):

@@ -17,13 +17,10 @@ from multiprocessing.reduction import recv_handle
 from perftrack.worker.lifetime import die_with_parent
 from perftrack.worker.serve import serve
 
-# A first backward imports symbolic_shapes, and with it SymPy, which would cost every worker seconds.
-_PRELOADED = ("torch", "torch.fx.experimental.symbolic_shapes", "triton", "perftrack.asv_plugin.series")
 
-
-def main(descriptor: int) -> None:
+def main(descriptor: int, modules: list[str]) -> None:
     control = Connection(descriptor)
-    _preload()
+    _preload(modules)
     workers: set[int] = set()
     try:
         while True:
@@ -43,8 +40,8 @@ def main(descriptor: int) -> None:
     os._exit(0)
 
 
-def _preload() -> None:
-    for module in _PRELOADED:
+def _preload(modules: list[str]) -> None:
+    for module in modules:
         with contextlib.suppress(ImportError):  # a worker reports it, if it needs the module
             importlib.import_module(module)
     if "torch" in sys.modules and sys.modules["torch"].version.cuda:

@@ -2,9 +2,10 @@ import argparse
 import re
 import sys
 
-from perftrack.asv_plugin.project import Project
 from perftrack.errors import PerftrackError
-from perftrack.store.files import write_atomic
+from perftrack.files import write_atomic
+from perftrack.project.project import Project
+from perftrack.store.results import load, result_paths
 from scripts.performance import tables
 
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -22,8 +23,8 @@ def main() -> int:
         commit = project.repository.resolve(options.commit)
     else:
         (commit,) = re.findall(r"asv run '(\w{8})\^!'", paths[0].read_text())
-    found = [stored for stored in project.stored(commit) if not stored.machine.startswith("cpu-")]
-    found = [stored for stored in found if options.machine in (None, stored.machine)]
+    found = [load(path) for path in result_paths(project.results_dir, commit, options.machine)]
+    found = [stored for stored in found if not stored.machine.startswith("cpu-")]
     if len(found) != 1:
         raise PerftrackError(f"{commit[:8]} has {len(found)} sets of GPU results, and the tables need one.")
     blocks = {"provenance": tables.provenance(found[0], commit)}

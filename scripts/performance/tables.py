@@ -5,14 +5,14 @@ import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
-from perftrack.asv_plugin.project import Stored
 from perftrack.errors import PerftrackError
 from perftrack.store.records import Series
+from perftrack.store.results import Result
 from perftrack.text import quantity
 from scripts.performance.targets import FLOOR, INT8_LAYERS, INT8_MATMULS, RIVALS, STRONGEST, TARGETS, Target
 
 
-def provenance(stored: Stored, commit: str) -> str:
+def provenance(stored: Result, commit: str) -> str:
     """Every card and software that the results came from."""
     lines = {
         f"{run.identity.model}, torch {run.identity.torch}, Triton {run.identity.triton}, "
@@ -22,7 +22,7 @@ def provenance(stored: Stored, commit: str) -> str:
     return f"{'; '.join(sorted(lines))}. Reproduce with `asv run '{commit[:8]}^!'`."
 
 
-def headlines(stored: Stored) -> str:
+def headlines(stored: Result) -> str:
     """The main targets against their strongest peers, with each side's precision and error."""
 
     def row(target: Target) -> list[str]:
@@ -42,7 +42,7 @@ def headlines(stored: Stored) -> str:
     return _table(headings, map(row, chosen), 4)
 
 
-def targets(stored: Stored) -> str:
+def targets(stored: Result) -> str:
     def row(target: Target) -> list[str]:
         found, cells = ratio(stored, target), ["not recorded", "", ""]
         if found:
@@ -61,7 +61,7 @@ def targets(stored: Stored) -> str:
     return _table(headings, map(row, TARGETS), 6)
 
 
-def losses(stored: Stored) -> str:
+def losses(stored: Result) -> str:
     """Every timing in which a peer is more than 2% faster."""
     rows = []
     for name, value, series in _timings(stored):
@@ -73,7 +73,7 @@ def losses(stored: Stored) -> str:
     return _table(["Call", "Strongest peer", "Ours", "The peer's", "Speed"], rows, 3)
 
 
-def timer(stored: Stored) -> str:
+def timer(stored: Result) -> str:
     """How far the timer is from the profiler, for calls of one launch and of more."""
     gaps: dict[str, list[float]] = {"One": [], "Two or three": [], "More": []}
     for _, value, series in _timings(stored):
@@ -88,7 +88,7 @@ def timer(stored: Stored) -> str:
     return _table(["Launches in the call", "Timings", "Median", "Least", "Most"], rows, 4)
 
 
-def measurements(stored: Stored) -> str:
+def measurements(stored: Result) -> str:
     """Every wall time, and the device time of every call that moves over 8 MiB."""
     rows = []
     for name, value, series in _timings(stored):
@@ -108,7 +108,7 @@ def measurements(stored: Stored) -> str:
     return _table(["Call", "Ours", "Peers", "Floor", "Other limits", "Our peak"], rows, 0)
 
 
-def ratio(stored: Stored, target: Target) -> float | None:
+def ratio(stored: Result, target: Target) -> float | None:
     ratios = []
     for name in _series_of(stored, target):
         value, series = stored.values[name], stored.details.series.get(name)
@@ -119,7 +119,7 @@ def ratio(stored: Stored, target: Target) -> float | None:
     return statistics.geometric_mean(ratios) if ratios else None
 
 
-def _timings(stored: Stored) -> Iterator[tuple[str, float, Series]]:
+def _timings(stored: Result) -> Iterator[tuple[str, float, Series]]:
     for name, series in stored.details.series.items():
         value = stored.values.get(name)
         if ".time_" in name and value and not math.isnan(value):
@@ -135,7 +135,7 @@ def _is_int8(benchmark: str) -> bool:
     return benchmark.startswith(INT8_MATMULS + INT8_LAYERS)
 
 
-def _rivals(stored: Stored, target: Target) -> str:
+def _rivals(stored: Result, target: Target) -> str:
     """The strongest peer can differ between shapes. An int8 layer's rival is named with its precision."""
     found = [stored.details.series[name] for name in _series_of(stored, target)]
     names = dict.fromkeys(_rival_name(series, target.rival) for series in found) or [target.rival]
@@ -143,7 +143,7 @@ def _rivals(stored: Stored, target: Target) -> str:
     return ", or ".join(RIVALS[name] for name in names) + precision
 
 
-def _errors(stored: Stored, target: Target) -> list[str]:
+def _errors(stored: Result, target: Target) -> list[str]:
     """The largest errors over the target's shapes: ours, and its rival's."""
     if target.benchmark.startswith(INT8_MATMULS):
         return ["–", "–"]  # Its error is measured from ready codes, and so leaves out the quantization's.
@@ -156,14 +156,14 @@ def _errors(stored: Stored, target: Target) -> list[str]:
     return [f"{100 * max(errors):#.2g}%" for errors in (ours, theirs)]
 
 
-def _series_of(stored: Stored, target: Target) -> Iterator[str]:
+def _series_of(stored: Result, target: Target) -> Iterator[str]:
     for name in stored.values:
         benchmark, _, shape = name.removesuffix(")").partition("(")
         if benchmark == target.benchmark and re.search(target.shapes, shape):
             yield name
 
 
-def _timed_apart(stored: Stored, target: Target) -> bool:
+def _timed_apart(stored: Result, target: Target) -> bool:
     """Whether a wall time was not taken in turn with its rival's."""
     found = (stored.details.series.get(name) for name in _series_of(stored, target))
     return ".time_wall_" in target.benchmark and not all(series and series.beside_peers for series in found)

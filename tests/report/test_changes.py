@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from perftrack.asv_plugin.publish_policy import partition
-from perftrack.report.steps import fit_series
+from perftrack.asv_plugin.publish import partition
+from perftrack.judge.steps import fit_series
 from tests.report.made_up import MadeUp, Measured, kernel
 from tests.report.planted import plant_history, score
 

@@ -6,7 +6,7 @@ It prints its address, kills the second node when it reads a line, and ends with
 import os
 import sys
 
-from perftrack.sweep.cluster import import_ray, without_api_server
+from perftrack.commands.sweep.cluster import disable_api_server, import_ray
 
 # A dead node refuses the connection at once, so frequent checks do not endanger a slow one.
 QUICK_TO_NOTICE = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}
@@ -18,11 +18,11 @@ def main():
 
     cluster = Cluster()
     try:
-        with without_api_server():
-            os.environ["NODE"] = "survivor"
-            cluster.add_node(include_dashboard=False, resources={"TPU": 0}, _system_config=QUICK_TO_NOTICE)
-            os.environ["NODE"] = "doomed"
-            doomed = cluster.add_node(resources={"TPU": 0})
+        disable_api_server()
+        os.environ["NODE"] = "survivor"
+        cluster.add_node(include_dashboard=False, resources={"TPU": 0}, _system_config=QUICK_TO_NOTICE)
+        os.environ["NODE"] = "doomed"
+        doomed = cluster.add_node(resources={"TPU": 0})
         print("address", cluster.address, flush=True)
         if sys.stdin.readline():
             cluster.remove_node(doomed, allow_graceful=False)

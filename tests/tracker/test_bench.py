@@ -7,16 +7,16 @@ import torch
 
 from benchmarks.modulate import LayerNormModulate, Modulate
 from perftrack import Shape
-from perftrack.bench import options, output
+from perftrack.commands.bench import options, output
 from perftrack.errors import PerftrackError
-from perftrack.peers import PeerRequest, measure_peers
+from perftrack.suite.peers import PeerRequest, measure_peers
 
 
 def plan(*arguments, family="modulate"):
-    return options.plan_sweep([Modulate, LayerNormModulate], family, arguments)
+    return options.make_plan([Modulate, LayerNormModulate], family, arguments)
 
 
-def test_a_sweep_of_the_working_tree(toy):
+def test_a_bench_of_the_working_tree(toy):
     toy.commit_kernel(factor=3)
     toy.write_kernel()
     files = ["--jsonl", str(toy.home / "out.jsonl"), "--csv", str(toy.home / "out.csv")]
@@ -88,7 +88,7 @@ def test_a_peer_that_waits_gets_a_wall_time_and_no_device_time(monkeypatch):
         def peers(self):
             return {"eager": self.reference}
 
-    monkeypatch.setattr("perftrack.benchmark.on_gpu", lambda: True)
+    monkeypatch.setattr("perftrack.suite.timing.on_gpu", lambda: True)
     benchmark = Waiting()
     benchmark.make_inputs(Shape(batch=1, tokens=4, dim=8))
     methods = ("time_forward", "time_wall_forward", "peakmem_forward")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from perftrack.asv_plugin.config import ConfigFile
 from perftrack.errors import PerftrackError
+from perftrack.project.config import ConfigFile
 
 SAVED = """\
 // "branches": 5, { [
@@ -29,10 +29,10 @@ def read(folder, content):
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_comments_trailing_commas_marks_and_line_ends(tmp_path, encoding, line_end):
     file = read(tmp_path, SAVED.replace("\n", line_end).encode(encoding))
-    conf = file.as_asv_config()
+    conf = file.conf
     assert (conf.project, conf.branches, conf.perftrack) == ("µ // kernels", ["main"], {"packages": ["toy"]})
     assert file.place("branches").endswith("line 6")
-    assert not list(file.doubts())
+    assert not list(file.warnings())
 
 
 @pytest.mark.parametrize(
@@ -62,9 +62,9 @@ def test_another_encoding_is_named(tmp_path):
         read(tmp_path, SAVED.encode("latin-1"))
 
 
-def test_a_misspelt_or_repeated_key_is_doubted_and_a_foreign_one_is_not(tmp_path):
+def test_a_misspelt_or_repeated_key_gets_a_warning_and_a_foreign_one_does_not(tmp_path):
     extra = '"repo": ".",\n"brances": [],\n"other_plugin": 1,\n"project": "b",'
-    misspelt, repeated = read(tmp_path, SAVED.replace('"repo": ".",', extra)).doubts()
+    misspelt, repeated = read(tmp_path, SAVED.replace('"repo": ".",', extra)).warnings()
     assert misspelt.endswith('line 6: "brances" is ignored. Did you mean "branches"?')
     assert repeated.endswith('line 8: "project" replaces the one in line 4.')
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from perftrack.doctor import machine
-from perftrack.doctor.machine import TorchView
-from perftrack.doctor.project import check_project
+from perftrack.commands.doctor import machine
+from perftrack.commands.doctor.machine import TorchView
+from perftrack.commands.doctor.project import check_project
 from perftrack.measure.nvml import CardState, CardUser, Driver
 from tests.tracker.toy import Toy
 

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
-from perftrack.explain import kernel_changes, platform_changes
-from perftrack.store.records import Identity, Kernel
+from perftrack.judge.causes import kernel_changes, platform_changes
+from perftrack.measure.records import Identity, Kernel
 
 MATMUL = Kernel("matmul", 1, 1e-4, 128, 1024, (132, 1, 1), (256, 1, 1), 0, (("num_warps", 8),), "aa")
 

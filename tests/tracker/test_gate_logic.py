@@ -6,12 +6,15 @@ from unittest import mock
 
 import pytest
 
+from perftrack.commands.gate import pairs, run
 from perftrack.errors import PerftrackError
-from perftrack.gate import accepted, pairs, render, run
-from perftrack.gate.statistics import estimate
-from perftrack.gate.verdict import Comparison, Outcome
+from perftrack.judge import accepted
+from perftrack.judge.statistics import estimate
+from perftrack.judge.verdict import Comparison, Outcome
 from perftrack.measure import nvml
-from perftrack.store.records import Identity
+from perftrack.measure.records import Identity
+from perftrack.report import verdicts
+from perftrack.store.benchmarks import Benchmark
 
 
 class NoisyRunner:
@@ -31,7 +34,7 @@ class NoisyRunner:
 
 
 def judge(ratios, noise, threshold=0.02, on_gpu=False):
-    series = mock.Mock(on_device=True, benchmark={"wall": False})
+    series = Benchmark({"name": "a.time_x", "type": "time", "params": [], "perftrack": True}).series[0]
     items = [(series, Comparison(str(index), "time", "seconds", threshold)) for index in range(len(ratios))]
     run._measure(NoisyRunner(ratios, noise), items, on_gpu)
     return [row.verdict for _, row in items]
@@ -125,5 +128,5 @@ def test_a_mistake_in_the_accepted_file_names_its_line(tmp_path, text, message):
 
 def test_names_stay_text_in_markdown():
     row = regression("a|b <img src=x> [c](d)", 1.5)
-    text = render.as_markdown(Outcome("a" * 40, "b" * 40, Identity("gpu", "H"), 0.02, [row], 7, 1.0))
+    text = verdicts.as_markdown(Outcome("a" * 40, "b" * 40, Identity("gpu", "H"), 0.02, [row], 7, 1.0))
     assert r"| a\|b \<img src=x\> \[c\](d) |" in text

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from perftrack.commands.init import render
+from perftrack.commands.init.run import WORKFLOW, run_init
 from perftrack.errors import PerftrackError
-from perftrack.git import Repository
-from perftrack.scaffold import render
-from perftrack.scaffold.run import WORKFLOW, run_init
+from perftrack.project.git import Repository
 from tests.tracker.toy import Repo
 
 ROOT = Path(__file__).parents[2]

@@ -13,11 +13,12 @@ from perftrack.errors import PerftrackError
 from perftrack.measure.accuracy import relative_rms_error
 from perftrack.measure.device import current_device
 from perftrack.measure.memory import peak_bytes
+from perftrack.measure.records import Identity, Kernel
 from perftrack.measure.timers import Call, median_time
 from perftrack.measure.trace import device_events, trace_kernels
-from perftrack.store.records import Details, Identity, Kernel, Run, Series
+from perftrack.store.records import Details, Run, Series
 from perftrack.store.sidefile import read_details, write_details
-from perftrack.workload import Workload, as_cuda_graph
+from perftrack.suite.workload import Workload, as_cuda_graph
 
 
 def test_error_is_infinite_for_nan_and_for_a_shape_that_would_broadcast():
@@ -43,7 +44,8 @@ def test_peak_counts_what_is_live_at_once_and_not_what_was_live_before():
 
 PAGE_FAULTS = """
 import resource, torch
-from perftrack.measure.timers import Call, make_timer
+from perftrack.measure.timers import Call
+from perftrack.measure.timers import make_timer
 
 timer = make_timer(Call(lambda: [torch.ones(2**18) for _ in range(32)]))
 before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

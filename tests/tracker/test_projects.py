@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from perftrack.asv_plugin.layout import find_packages
-from perftrack.asv_plugin.project import Project
+from perftrack.asv_plugin.checkouts import build_environment
+from perftrack.commands.bench.run import working_tree
 from perftrack.errors import PerftrackError
+from perftrack.project.layout import find_packages
+from perftrack.project.project import Project
 from tests.tracker.toy import PEAK, Toy
 
 # The package imports a module that only its build makes.
@@ -87,9 +89,9 @@ def test_a_package_under_another_name_never_comes_from_the_host(tmp_path, monkey
     toy.write(f"{root}/toy/__init__.py", "NUMBER = 2")
     monkeypatch.syspath_prepend(toy.path / root)  # as an editable install does
     project = project_of(toy)
-    assert number_in(project.environment(tmp_path / "env", commit)) == "1"
+    assert number_in(build_environment(project, tmp_path / "env", commit)) == "1"
     with pytest.raises(subprocess.CalledProcessError) as caught:
-        number_in(project.environment(tmp_path / "env", before))
+        number_in(build_environment(project, tmp_path / "env", before))
     assert "No module named 'toy' in this commit" in caught.value.stderr
 
 
@@ -98,10 +100,10 @@ def test_a_build_in_place_runs_again_for_a_commit_seen_before_and_for_the_workin
     first = toy.commit()
     toy.write("number", "2")
     second, project = toy.commit(), project_of(toy)
-    numbers = [number_in(project.environment(tmp_path / "env", c)) for c in (first, second, first)]
+    numbers = [number_in(build_environment(project, tmp_path / "env", c)) for c in (first, second, first)]
     assert numbers == ["1", "2", "1"]
     toy.write("number", "3")
-    with project.working_tree() as checkout:
+    with working_tree(project) as checkout:
         assert Path(checkout.roots[1], "toy/built.py").read_text() == "NUMBER = 3"
     assert not (toy.path / "src/toy/built.py").exists()
 
@@ -117,7 +119,7 @@ def test_a_build_in_place_runs_again_for_a_commit_seen_before_and_for_the_workin
 )
 def test_a_wheel_is_installed_though_the_host_has_that_name_and_version(tmp_path, settings):
     toy = buildable(tmp_path, name="perfkernels", **settings)
-    env = project_of(toy).environment(tmp_path / "env", toy.commit())
+    env = build_environment(project_of(toy), tmp_path / "env", toy.commit())
     origin = env.run(["-c", "import toy.built; print(toy.built.__file__)"], cwd=tmp_path).strip()
     assert Path(origin) == env.site_packages / "toy/built.py"
     assert number_in(env) == "1"
@@ -125,10 +127,10 @@ def test_a_wheel_is_installed_though_the_host_has_that_name_and_version(tmp_path
 
 def test_a_matrix_is_met_by_the_host_or_refused_by_name(tmp_path):
     toy = Toy(tmp_path, matrix={"req": {"numpy": [], "asv": ["0.5", "0.6"]}})
-    assert project_of(toy).environment(tmp_path / "env", toy.commit()).name.endswith("-asv0.6-numpy")
+    assert build_environment(project_of(toy), tmp_path / "env", toy.commit()).name.endswith("-asv0.6-numpy")
     toy.configure(matrix={"req": {"asv": ["0.5"]}})
     with pytest.raises(PerftrackError, match=r"the matrix asks for asv 0\.5"):
-        project_of(toy).environment(tmp_path / "env", toy.commit())
+        build_environment(project_of(toy), tmp_path / "env", toy.commit())
 
 
 @pytest.mark.parametrize("branches", [None, ["HEAD"]])
@@ -180,7 +182,8 @@ def test_a_shallow_clone_says_how_to_deepen_it_and_builds_the_commits_that_it_ha
         assert "git fetch --unshallow" in output and "Traceback" not in output
     project = project_of(toy)
     assert (
-        number_in(project.environment(tmp_path / "env", project.repository.resolve("origin/feature"))) == "0"
+        number_in(build_environment(project, tmp_path / "env", project.repository.resolve("origin/feature")))
+        == "0"
     )
 
 

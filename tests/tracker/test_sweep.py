@@ -18,13 +18,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from perftrack.asv_plugin.project import Project
-from perftrack.asv_plugin.sweep_plan import SweepPlan
+from perftrack.commands.sweep.backlog import Backlog, Task, coarse_to_fine
+from perftrack.commands.sweep.cluster import import_ray
+from perftrack.commands.sweep.plan import SweepPlan
 from perftrack.errors import PerftrackError
-from perftrack.sweep.archive import unpack
-from perftrack.sweep.backlog import Backlog, coarse_to_fine
-from perftrack.sweep.cluster import import_ray
-from perftrack.sweep.parcels import Task
+from perftrack.project.archive import unpack
+from perftrack.project.project import Project
 from tests.tracker.toy import PEAK, TIME, Toy
 
 # The doomed node stops inside its first commit, and the other waits for that, so the kill is mid-sweep.

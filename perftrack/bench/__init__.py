@@ -1,1 +1,0 @@
-"""One-off sweeps of the working tree, beside the peers."""

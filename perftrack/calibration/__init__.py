@@ -1,1 +1,0 @@
-"""Measures the gate itself, on a throwaway project with known changes."""

@@ -1,0 +1,1 @@
+"""`perftrack bench`: measures a family on the working tree, beside its peers."""

@@ -1,0 +1,1 @@
+"""`perftrack calibrate`: measures the gate itself, on a throwaway project with known changes."""

@@ -1,0 +1,200 @@
+"""The `perftrack` command line. Commands import what they need, so that `--help` is quick."""
+
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from perftrack.commands.progress import messages
+from perftrack.errors import PerftrackError
+from perftrack.files import write_atomic
+from perftrack.project.project import Project
+
+FAILED, NOT_JUDGED, INTERRUPTED = 1, 2, 130
+
+app = typer.Typer(
+    help="Airspeed Velocity for GPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ConfigOption = Annotated[Path | None, typer.Option("--config", help="asv.conf.json, if not the nearest.")]
+PatternsOption = Annotated[
+    list[str] | None, typer.Option("--bench", "-b", metavar="REGEX", help="Only the series that match.")
+]
+
+
+@contextlib.contextmanager
+def _reporting_errors() -> Iterator[None]:
+    """Exit 1 is a verdict, so no error may leave with Python's default status."""
+    try:
+        yield
+    except PerftrackError as error:
+        messages.print(f"perftrack: {error}")
+        raise typer.Exit(NOT_JUDGED) from error
+    except BrokenPipeError as error:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(NOT_JUDGED) from error
+    except Exception as error:
+        traceback.print_exc()
+        raise typer.Exit(NOT_JUDGED) from error
+
+
+def _project(config: Path | None) -> Project:
+    project = Project(config)
+    for warning in project.file.warnings():
+        messages.print(f"perftrack: {warning}")
+    return project
+
+
+@app.command()
+def init(
+    packages: Annotated[
+        list[str] | None,
+        typer.Option("--package", metavar="NAME", help="A top-level package to track. Default: those found."),
+    ] = None,
+    branch: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the clone's main one.")] = None,
+    workflow: Annotated[
+        bool, typer.Option("--workflow", help="Write a GitHub Actions workflow too.")
+    ] = False,
+) -> None:
+    """Write asv.conf.json and an example benchmark into this git repository. Overwrites nothing."""
+    from perftrack.commands.init.run import run_init
+
+    with _reporting_errors():
+        for line in run_init(packages or [], branch, workflow):
+            print(line)
+
+
+@app.command()
+def doctor(config: ConfigOption = None) -> None:
+    """Check the project, the card and the timer, and say what to do. Exit 1: there is a problem."""
+    from perftrack.commands.doctor.run import examine
+
+    levels = set()
+    with _reporting_errors():
+        for finding in examine(config):
+            print(finding, flush=True)
+            levels.add(finding.level)
+    raise typer.Exit(FAILED if "problem" in levels else 0)
+
+
+@app.command()
+def gate(
+    base: Annotated[str | None, typer.Argument(help="Default: the merge base with the main branch.")] = None,
+    head: Annotated[str | None, typer.Argument(help="Default: the working tree.")] = None,
+    patterns: PatternsOption = None,
+    threshold: Annotated[
+        float | None, typer.Option(metavar="PERCENT", min=0, help="Default: 2 on a GPU, 15 on a CPU.")
+    ] = None,
+    markdown: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the outcome as Markdown.")
+    ] = None,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the outcome as JSON.")] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Say whether a change may merge. Exit 0: it passed. 1: it is worse. 2: the gate could not judge."""
+    from perftrack.commands.gate.run import run_gate
+    from perftrack.report import verdicts
+
+    def write(markdown_text: str, json_text: str) -> None:
+        for path, text in ((markdown, markdown_text), (json, json_text)):
+            if path is not None:
+                write_atomic(path, text)
+
+    with _reporting_errors():
+        try:
+            fraction = None if threshold is None else threshold / 100
+            outcome = run_gate(_project(config), base, head, patterns or [], fraction)
+        except PerftrackError as error:
+            write(verdicts.unjudged_markdown(str(error)), verdicts.unjudged_json(str(error)))
+            raise
+        print(verdicts.as_text(outcome))
+        write(verdicts.as_markdown(outcome), verdicts.as_json(outcome))
+    raise typer.Exit(0 if outcome.passed else FAILED)
+
+
+@app.command()
+def explain(
+    first: Annotated[str, typer.Argument(metavar="A")],
+    second: Annotated[str, typer.Argument(metavar="B")],
+    patterns: PatternsOption = None,
+    machine: Annotated[
+        str | None, typer.Option("--machine", "-m", help="Default: all that have both.")
+    ] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Show how the kernels differ between two measured commits."""
+    from perftrack.commands.explain import explain_commits
+
+    with _reporting_errors():
+        for line in explain_commits(_project(config), first, second, patterns or [], machine):
+            print(line)
+
+
+@app.command()
+def bench(
+    family: str,
+    settings: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
+    jsonl: Annotated[Path | None, typer.Option(metavar="FILE", help="Export as JSON lines.")] = None,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Export as CSV.")] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Measure a family on the working tree, beside its peers.
+
+    Keys: the family's sizes, and kernel, dtype, mode, timer, graph, peers, repeat and errors.
+    """
+    from perftrack.commands.bench.run import run_bench
+
+    with _reporting_errors():
+        passed = run_bench(_project(config), family, settings or [], jsonl, csv)
+    raise typer.Exit(0 if passed else FAILED)
+
+
+@app.command()
+def sweep(
+    commits: Annotated[str, typer.Argument(metavar="RANGE", help="As for `asv run`: A..B, main^!, ALL.")],
+    patterns: PatternsOption = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster to join. Default: this machine.")
+    ] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Measure failed series again.")
+    ] = False,
+    config: ConfigOption = None,
+) -> None:
+    """Measure a range of commits on many GPUs. Exit 1: a series failed. 2: the sweep is incomplete."""
+    from perftrack.commands.sweep.run import run_sweep
+
+    try:
+        with _reporting_errors():
+            passed = run_sweep(_project(config), commits, patterns or [], address, retry_failed)
+    except KeyboardInterrupt:
+        messages.print("Stopped. Finished commits are saved, and the same command resumes.")
+        raise typer.Exit(INTERRUPTED) from None
+    raise typer.Exit(0 if passed else FAILED)
+
+
+@app.command()
+def calibrate(
+    runs: Annotated[int, typer.Option(min=0, help="Runs of the gate.")] = 4,
+    unchanged: Annotated[int, typer.Option(min=1, help="Unchanged series in each run.")] = 750,
+    planted: Annotated[int, typer.Option(min=1, help="Slowed series in each run.")] = 25,
+    slowdown: Annotated[
+        float | None, typer.Option(metavar="PERCENT", min=0, max=100, help="Default: 1.25 thresholds.")
+    ] = None,
+    stock_runs: Annotated[int, typer.Option(min=0, help="Runs of `asv continuous`.")] = 1,
+    overhead: Annotated[bool, typer.Option(help="Time the warm worker beside stock asv.")] = True,
+) -> None:
+    """Count the gate's false alarms and misses on this device."""
+    from perftrack.commands.calibrate.run import calibrate as findings
+
+    with _reporting_errors():
+        for line in findings(runs, unchanged, planted, slowdown and slowdown / 100, stock_runs, overhead):
+            print(line, flush=True)

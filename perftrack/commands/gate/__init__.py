@@ -1,0 +1,1 @@
+"""`perftrack gate`: decides whether a change may merge."""

@@ -1,0 +1,142 @@
+"""Measures series in pairs of fresh processes, base and head taking turns on the device."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from perftrack.asv_plugin.environment import WORKER_CALLS, PerftrackEnvironment
+from perftrack.commands.progress import with_progress
+from perftrack.errors import PerftrackError
+from perftrack.judge.causes import kernel_changes
+from perftrack.judge.kinds import uses_our_timer
+from perftrack.judge.verdict import Comparison
+from perftrack.measure import nvml
+from perftrack.measure.records import midmean
+from perftrack.store.benchmarks import SeriesKey
+from perftrack.worker.client import Worker, WorkerError
+
+_START_TIMEOUT = 600
+_SIDES = ("base_absent", "head_absent")
+
+Pair = tuple[Worker, Worker]
+Item = tuple[SeriesKey, Comparison]
+
+
+@dataclass
+class PairRunner:
+    environments: tuple[PerftrackEnvironment, PerftrackEnvironment]
+    benchmark_dir: str
+    default_timeout: float
+    pairs_used: int = 0
+    _card: str | None = None
+
+    def measure(self, items: Sequence[Item], pair_count: int, confirming: bool, description: str) -> None:
+        with self._started(pair_count) as pairs:
+            self.pairs_used += pair_count
+            work = [(turn, pair, item) for turn, pair in enumerate(pairs) for item in items]
+            for position, (turn, pair, (series, comparison)) in enumerate(
+                with_progress(work, description), 1
+            ):
+                if comparison.comparable and not comparison.identical:
+                    # Which side allocates first, and is sampled first, changes from pair to pair.
+                    self._compare(pair, series, comparison, confirming, order=(1, 0) if turn % 2 else (0, 1))
+                if position % len(items) == 0:
+                    self._check_clocks()
+                    for worker in pair:
+                        worker.close()
+
+    def explain(self, items: Sequence[Item]) -> None:
+        """Trace both sides, last and in fresh processes, because the profiler slows later launches."""
+        with self._started(1) as (pair,):
+            for series, comparison in with_progress(items, "Tracing kernels"):
+                with contextlib.suppress(WorkerError):  # the verdict stands without a cause
+                    traces = []
+                    for worker in pair:
+                        self._submit_open(worker, series, checked=True)
+                        worker.result(self._timeout(series))
+                        traces.append(worker.call(f"{WORKER_CALLS}:trace", self._timeout(series)))
+                    comparison.causes = kernel_changes(*traces)
+
+    @contextlib.contextmanager
+    def _started(self, count: int) -> Iterator[list[Pair]]:
+        """Start all the pairs first: making a CUDA context takes a second, and would disturb a timing."""
+        with contextlib.ExitStack() as stack:
+            base, head = self.environments
+            pairs = [
+                (stack.enter_context(base.worker()), stack.enter_context(head.worker())) for _ in range(count)
+            ]
+            workers = [worker for pair in pairs for worker in pair]
+            for worker in workers:
+                worker.submit(f"{WORKER_CALLS}:warm_up")
+            for worker in workers:
+                self._card = worker.result(_START_TIMEOUT)
+            self._import_ahead(workers)
+            if self._card and (state := nvml.wait_until_idle(self._card)):
+                raise PerftrackError(
+                    f"The card is too busy to judge: other work keeps it {state.utilization_percent}% used."
+                )
+            yield pairs
+
+    def _import_ahead(self, workers: Sequence[Worker]) -> None:
+        """Import the suite and then the project, as asv does, in all workers at the same time."""
+        packages = self.environments[1].checkout.packages
+        for function, arguments in (
+            ("discover", {"benchmark_dir": self.benchmark_dir}),
+            ("import_packages", {"packages": packages}),
+        ):
+            for worker in workers:
+                worker.submit(f"{WORKER_CALLS}:{function}", **arguments)
+            for worker in workers:
+                with contextlib.suppress(WorkerError):  # the series that it breaks will report it
+                    worker.result(_START_TIMEOUT)
+
+    def _check_clocks(self) -> None:
+        state = nvml.card_state(self._card) if self._card else None
+        if state and state.throttled_by:
+            raise PerftrackError(
+                f"The card is throttled ({', '.join(state.throttled_by)}), so times mislead."
+            )
+
+    def _compare(
+        self, pair: Pair, series: SeriesKey, comparison: Comparison, confirming: bool, order: tuple[int, int]
+    ) -> None:
+        def absent(side: int, why: str) -> None:
+            setattr(comparison, _SIDES[side], why)
+
+        def attempt(side: int) -> Any:
+            try:
+                return pair[side].result(self._timeout(series))
+            except WorkerError as error:
+                absent(side, str(error))
+                return None
+
+        for side in order:
+            if not series.benchmark.on_device:
+                pair[side].close()  # a plain benchmark expects a process of its own
+            self._submit_open(pair[side], series, checked=bool(comparison.screening))
+        for side in order:
+            if attempt(side) is False:
+                absent(side, "skipped")
+
+        timed = uses_our_timer(series.benchmark)
+        samples: tuple[list[float], list[float]] = ([], [])
+        turns = (*order, *order[::-1]) * (2 if confirming else 1) if timed else order
+        for side in turns:
+            # If the other side is absent, this one still runs once, to show that it works.
+            if getattr(comparison, _SIDES[side]) is None and (comparison.comparable or not samples[side]):
+                pair[side].submit(f"{WORKER_CALLS}:sample", count=4)
+                taken = attempt(side)
+                if taken == []:
+                    absent(side, "skipped")
+                samples[side].extend(taken or ())
+        if comparison.comparable:
+            base, head = map(midmean, samples)
+            (comparison.confirming if confirming else comparison.screening).append((base, head))
+
+    def _submit_open(self, worker: Worker, series: SeriesKey, checked: bool) -> None:
+        place = {"benchmark_dir": self.benchmark_dir, "benchmark_id": series.runner_id}
+        worker.submit(f"{WORKER_CALLS}:open_series", **place, checked=checked)
+
+    def _timeout(self, series: SeriesKey) -> float:
+        return float(series.benchmark.entry.get("timeout") or self.default_timeout)

@@ -1,1 +1,0 @@
-"""Decides whether a change may merge."""

@@ -1,0 +1,1 @@
+"""Decides what kind a series is, its threshold, whether it changed, and why."""

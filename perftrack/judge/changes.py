@@ -1,0 +1,135 @@
+"""Decides who is to blame for each step: a commit, the platform or the whole machine."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from perftrack.judge.causes import kernel_changes, platform_changes
+from perftrack.judge.drift import Drift, DriftEstimator
+from perftrack.judge.kinds import is_time, is_worse
+from perftrack.judge.policy import Policy
+from perftrack.judge.steps import Fit, Step, widened
+from perftrack.judge.track import Records, Track
+from perftrack.measure.records import Kernel
+from perftrack.project.commits import Commit
+from perftrack.store.benchmarks import SeriesKey
+
+ChangeKind = Literal["regression", "improvement", "platform", "machine"]
+
+
+@dataclass(frozen=True)
+class Change:
+    key: SeriesKey
+    kind: ChangeKind
+    step: Step
+    before: Commit
+    after: Commit
+    causes: list[str]
+    """How the launched kernels differ."""
+    same_kernels: bool
+    platform: list[str]
+    drift: Drift
+    own_size: float
+    """The step's size less the machine's drift."""
+    open: bool = False
+    """It made the series worse, and nothing has made up for it since."""
+
+    @property
+    def ratio(self) -> float | None:
+        old, new = self.step.old.value, self.step.new.value
+        return new / old if old > 0 else None
+
+    @property
+    def commit_count(self) -> int:
+        return self.after.position - self.before.position
+
+
+@dataclass(frozen=True)
+class PlatformEvent:
+    commit: Commit
+    differences: list[str]
+
+
+def traced_rows(series: Sequence[SeriesKey]) -> list[int]:
+    """For each series, the one that holds its kernels. Only device timings are traced."""
+    timings = {}
+    for key in series:
+        if is_time(key.benchmark) and not key.benchmark.wall:
+            # The error covers every mode, and the last, the step, launches the most.
+            for mode in (key.benchmark.mode, "error"):
+                timings[key.benchmark.kernel, mode, key.values] = key.row
+    return [timings.get((key.benchmark.kernel, key.benchmark.mode, key.values), key.row) for key in series]
+
+
+def find_changes(
+    track: Track,
+    series: Sequence[SeriesKey],
+    fits: Sequence[Fit],
+    policies: Sequence[Policy],
+    records: Records,
+) -> list[Change]:
+    gauge, changes = DriftEstimator(track, series), []
+    for key, fit, policy, traced in zip(series, fits, policies, traced_rows(series), strict=True):
+        least = math.log1p(policy.threshold)
+        judged = []
+        for step in fit.steps:
+            ends = (records.get((traced, column)) for column in (step.before, step.after))
+            was, now = (record.kernels if record else [] for record in ends)
+            judged.append(_judge(track, key, step, gauge.across(key, step), least, was, now))
+        for index, change in enumerate(judged):
+            remaining = min(itertools.accumulate(later.own_size for later in judged[index:]))
+            if change.kind != "regression":  # no commit is at fault, so it ends once the value is back
+                lowest = min(itertools.accumulate(later.step.size for later in judged[index:]))
+                remaining = min(remaining, lowest - change.step.error)
+            still_worse = is_worse(change.own_size) and remaining > min(least, change.own_size / 2)
+            is_open = still_worse and change.after.position > policy.ignored_until
+            changes.append(dataclasses.replace(change, open=is_open))
+    return changes
+
+
+def platform_events(track: Track) -> list[PlatformEvent]:
+    """Every change of card or software along a track, whether or not a series moved."""
+    identities = []
+    for commit, runs in zip(track.commits, track.run.T, strict=True):
+        if len(known := runs[runs >= 0]):
+            identities.append((commit, track.runs[np.bincount(known).argmax()].identity))
+    return [
+        PlatformEvent(commit, platform_changes(old, new))
+        for (_, old), (commit, new) in itertools.pairwise(identities)
+        if old != new
+    ]
+
+
+def _judge(
+    track: Track, key: SeriesKey, step: Step, drift: Drift, least: float, was: list[Kernel], now: list[Kernel]
+) -> Change:
+    causes = kernel_changes(was, now)
+    old, new = (track.run_at((key.row, column)) for column in (step.before, step.after))
+    platform, only_card = [], False
+    if old and new:
+        platform = platform_changes(old.identity, new.identity)
+        only_card = dataclasses.replace(old.identity, card=new.identity.card) == new.identity
+
+    if drift.size * step.size <= 0 or abs(drift.size) < least / 3:
+        drift = Drift()
+    own = math.copysign(max(abs(step.size) - abs(drift.size), 0.0), step.size)
+    if abs(own) < max(least, 3 * step.error) and abs(drift.size) >= abs(step.size) / 2:
+        own = 0.0
+
+    # Another card of the same model changes neither the machine code, nor memory, nor rounding.
+    code_changed = only_card and own != 0 and (bool(causes) or not is_time(key.benchmark))
+    kind: ChangeKind = "regression" if is_worse(own) else "improvement"
+    if platform and not code_changed:
+        kind = "platform"
+    elif own == 0:
+        kind = "machine"
+    elif not causes and abs(drift.size) >= least:
+        step = widened(step, track.value[key.row], min(abs(own), abs(drift.size)))
+    before, after = track.commits[step.before], track.commits[step.after]
+    same_kernels = bool(was and now and not causes)
+    return Change(key, kind, step, before, after, causes, same_kernels, platform, drift, own)

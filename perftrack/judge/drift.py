@@ -1,0 +1,100 @@
+"""How much of a step in a timing was the machine's doing."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from perftrack.judge.kinds import is_time
+from perftrack.judge.steps import Level, Step
+from perftrack.judge.track import Track
+from perftrack.store.benchmarks import SeriesKey
+from perftrack.store.columns import Floats, Integers
+
+_WINDOW, _NOISE_WINDOW = 9, 30
+_LEAST_CROWD, _CROWD_SHARE = 5, 0.8
+# A larger move of every series is likelier to come from a commit, and too costly to overlook.
+_LARGEST_CROWD_SHIFT = math.log(1.25)
+
+
+@dataclass(frozen=True)
+class Drift:
+    size: float = 0.0
+    """The log of a ratio, as a step's size is."""
+    witness: str = ""
+    """What moved by that much."""
+
+
+class DriftEstimator:
+    def __init__(self, track: Track, series: Sequence[SeriesKey]) -> None:
+        self._track = track
+        self._rows = timing_rows(series)
+
+    def across(self, key: SeriesKey, step: Step) -> Drift:
+        if not is_time(key.benchmark):
+            return Drift()
+        track, ends = self._track, (key.row, [step.before, step.after])
+        # A run measures its peers once, so they say nothing of what happened during it.
+        stale = len(set(track.run[ends])) == 1 and len(set(track.best_peer[ends])) == 1
+        if not stale:
+            # All series' peers together: one alone is as noisy as the series.
+            rows = self._rows[key.benchmark.wall]
+            shifts = _shifts(track.best_peer, rows, _sample(step.old), _sample(step.new))
+            if len(shifts):
+                return Drift(float(np.median(shifts)), "the peers")
+        return self._of_crowd(step)
+
+    def _of_crowd(self, step: Step) -> Drift:
+        """The shift that nearly all series with unchanged kernels share."""
+        track, rows = self._track, self._rows[False]
+        rows = rows[track.launches[rows, step.before] == track.launches[rows, step.after]]
+        before = np.arange(max(step.old.first, step.before - _WINDOW + 1), step.before + 1)
+        after = np.arange(step.after, min(step.new.last + 1, step.after + _WINDOW))
+        shifts = _shifts(track.value, rows, before, after)
+        if len(shifts) < _LEAST_CROWD:
+            return Drift()
+        common = float(np.median(shifts))
+        alike = int(np.sum(np.abs(shifts - common) <= 0.6 * abs(common)))
+        if alike < _CROWD_SHARE * len(shifts) or abs(common) > _LARGEST_CROWD_SHIFT:
+            return Drift()
+        return Drift(common, "nearly all other series")
+
+
+def timing_rows(series: Sequence[SeriesKey]) -> dict[bool, Integers]:
+    """The rows of wall times (True) and of device times (False). The host and the card drift separately."""
+    timings = [key for key in series if is_time(key.benchmark)]
+    return {
+        wall: np.array([k.row for k in timings if k.benchmark.wall == wall], int) for wall in (False, True)
+    }
+
+
+def machine_noise(track: Track, rows: Integers) -> float:
+    """The standard deviation of these timings, from their scatter between commits with the same kernels."""
+    deviations = []
+    for before, after in itertools.pairwise(range(len(track.commits))[-_NOISE_WINDOW:]):
+        old, new = track.value[rows, before], track.value[rows, after]
+        known = (track.launches[rows, before] == track.launches[rows, after]) & (old > 0) & (new > 0)
+        if known.sum() >= _LEAST_CROWD:
+            shifts = np.log(new[known] / old[known])
+            deviations += np.abs(shifts - np.median(shifts)).tolist()
+    # A high quantile, since a noisy host has heavy tails. The divisor is its value for unit noise.
+    return float(np.quantile(deviations, 0.8)) / 1.81 if deviations else 0.0
+
+
+def _sample(level: Level) -> Integers:
+    return np.unique(np.linspace(level.first, level.last, 2 * _WINDOW).round().astype(int))
+
+
+def _shifts(table: Floats, rows: Integers, before: Integers, after: Integers) -> Floats:
+    """The log ratio of each row that has positive values on both sides."""
+    old, new = (_row_medians(table[np.ix_(rows, columns)]) for columns in (before, after))
+    known = (old > 0) & (new > 0)
+    return np.log(new[known] / old[known])
+
+
+def _row_medians(table: Floats) -> Floats:
+    # np.nanmedian is many times slower on short rows. Sorting puts NaN last.
+    middles = np.sum(~np.isnan(table), axis=1) // 2
+    return np.sort(table, axis=1)[np.arange(len(table)), middles]

@@ -1,0 +1,74 @@
+"""Reads and writes the JSON files of a results folder, and says why one is unreadable."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from perftrack.errors import PerftrackError
+from perftrack.files import write_atomic
+
+SUITE_FILE, MACHINE_FILE = "benchmarks.json", "machine.json"
+ASV_FORMAT = 2
+"""Of result files and of benchmarks.json."""
+
+
+class UnreadableFileError(PerftrackError):
+    """`damaged` is false for a file that may be sound: it has another format, or cannot be opened."""
+
+    def __init__(self, path: Path, reason: str, damaged: bool = True) -> None:
+        super().__init__(path, reason, damaged)
+        self.path, self.reason, self.damaged = path, reason, damaged
+
+    def __str__(self) -> str:
+        return f"{self.path} {'is damaged' if self.damaged else 'cannot be used'}: {self.reason}"
+
+
+@contextlib.contextmanager
+def checking(path: Path) -> Iterator[None]:
+    """Whatever goes wrong while a file's contents are used becomes an `UnreadableFileError`."""
+    try:
+        yield
+    except OSError as error:
+        raise UnreadableFileError(path, f"it cannot be read ({error.strerror})", damaged=False) from error
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise UnreadableFileError(path, f"it is not JSON ({error})") from error
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+        reason = f"it does not hold what it should ({type(error).__name__}: {error})"
+        raise UnreadableFileError(path, reason) from error
+
+
+@contextlib.contextmanager
+def reading(path: Path, asv_format: int | None = None) -> Iterator[Any]:
+    """A file's JSON, to be decoded inside the block."""
+    with checking(path):
+        data = json.loads(path.read_bytes())
+        if asv_format is not None and (found := data["version"]) != asv_format:
+            advice = "older; run `asv update`" if found < asv_format else "newer; upgrade asv"
+            raise UnreadableFileError(path, f"it has asv's format {found}, which is {advice}", damaged=False)
+        yield data
+
+
+def write_json(path: str | Path, data: Any, api_version: int | None = None, compact: bool = False) -> None:
+    """Takes the arguments of asv's `util.write_json`, and writes the same bytes atomically."""
+    if api_version is not None:
+        data = {**data, "version": api_version}
+    layout: dict[str, Any] = {} if compact else {"indent": 4, "sort_keys": True}
+    write_atomic(Path(path), json.dumps(data, **layout))
+
+
+def load_machine(folder: Path) -> dict[str, Any]:
+    with reading(folder / MACHINE_FILE) as data:
+        expect_text(data["machine"])
+        return dict(data)
+
+
+def dump_machine(folder: Path, machine: dict[str, Any]) -> None:
+    write_json(folder / MACHINE_FILE, machine)
+
+
+def expect_text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{value!r} is not text")
+    return value
