@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         grid,
         require,
     )
-    from perftrack.suite.timing import median_times
+    from perftrack.suite.peers import median_times
 
 __all__ = [
     "Cost",
@@ -43,10 +43,10 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'perftrack' has no attribute {name!r}")
     from perftrack.asv_plugin import benchmark_types
-    from perftrack.suite import benchmark, timing
+    from perftrack.suite import benchmark, peers
 
     benchmark_types.register()
-    return getattr(timing if name == "median_times" else benchmark, name)
+    return getattr(peers if name == "median_times" else benchmark, name)
 
 
 class _MovedModules:

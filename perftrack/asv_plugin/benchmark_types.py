@@ -24,13 +24,14 @@ _checked: set[tuple[type, str, str]] = set()
 
 
 class OnDevice:
-    """What the three types share. Plain asv classes keep asv's own types."""
+    """The base of the three types below. For a plain asv class, it creates asv's own type, `stock`."""
 
     stock: type
     func: Any
     _attr_sources: list[Any]
     _build_params: Any
-    _known_right = False
+    checked_elsewhere = False
+    """Whether another process has checked this series' result."""
 
     def __new__(cls, name: str, func: Any, attr_sources: list[Any]) -> Any:
         if isinstance(getattr(func, "__self__", None), DeviceBenchmark):
@@ -57,17 +58,13 @@ class OnDevice:
     def attribute(self, name: str, default: Any = None) -> Any:
         return _get_first_attr(self._attr_sources, name, default)
 
-    def skip_check(self) -> None:
-        """For a series whose result another process has checked."""
-        self._known_right = True
-
     def checked_call(self) -> Call:
         """The call to measure, once its result is known to be right."""
         instance, mode = self.kernel_benchmark, getattr(self.func, "mode", None)
         if instance is not None:
             for checked_mode in [mode] if mode else instance.modes:
                 key = (type(instance), repr(instance.shape), checked_mode)
-                if not (self._known_right or key in _checked):
+                if not (self.checked_elsewhere or key in _checked):
                     instance.checked_errors([checked_mode])
                     _checked.add(key)
             if mode:
@@ -116,6 +113,6 @@ class DeviceTrack(OnDevice, TrackBenchmark):
 
 
 def register() -> None:
-    # In front: the first type whose pattern matches a method's name gets the method.
+    # These go first, because asv_runner takes the first type whose pattern matches a method's name.
     if DeviceTime not in benchmark_types:
         benchmark_types[:0] = [DeviceTime, DevicePeak, DeviceTrack]

@@ -20,8 +20,7 @@ from perftrack.asv_plugin.session import Session
 from perftrack.asv_plugin.startup import WRONG_PACKAGE_STATUS
 from perftrack.errors import WrongPackageError
 from perftrack.store.benchmarks import Benchmark, SeriesKey
-from perftrack.store.records import Series, Status
-from perftrack.store.sidefile import series_from
+from perftrack.store.sidefile import Series, Status, series_from
 from perftrack.worker.client import Worker, WorkerError
 
 _stock_run_series = runner._run_benchmark_single_param

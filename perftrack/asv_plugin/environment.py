@@ -6,7 +6,9 @@ import itertools
 import json
 import os
 import shlex
+import shutil
 import sys
+import sysconfig
 import venv
 from pathlib import Path
 from typing import Any
@@ -15,11 +17,10 @@ from asv import environment, runner, util
 from asv.console import log
 from filelock import FileLock, Timeout
 
-from perftrack.asv_plugin.build import HOST_PATHS_FILE, BuildSteps
 from perftrack.asv_plugin.startup import CHECKOUT_FILE
 from perftrack.errors import PerftrackError
 from perftrack.measure.records import installed_version
-from perftrack.project.build import failure_cause
+from perftrack.project.build import build_commands, failure_cause, without_dependencies
 from perftrack.project.config import ENVIRONMENT_TYPE
 from perftrack.project.git import local_repository
 from perftrack.project.layout import project_packages, source_roots
@@ -30,6 +31,9 @@ from perftrack.worker.lifetime import PARENT_VARIABLE
 WORKER_CALLS = "perftrack.asv_plugin.worker_calls"
 preload(WORKER_CALLS)
 
+_HOST_PATHS_FILE = "perftrack.pth"
+# Otherwise pip would skip the install when the host has a copy of the project at the same version.
+_PIP_SETTINGS = {"PIP_IGNORE_INSTALLED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
 _HOST_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
@@ -49,13 +53,11 @@ def _claim_slot(env_dir: str) -> tuple[Path, FileLock]:
 
 def _host_has(requirement: str, version: str) -> bool:
     """As in asv, an empty version matches any, and 2.1 matches 2.1.3."""
-    installed = installed_version(requirement.removeprefix("pip+"))
-    if installed is None:
-        return False
-    return version in ("", installed) or installed.startswith((f"{version}.", f"{version}+"))
+    found = installed_version(requirement.removeprefix("pip+"))
+    return found is not None and (version in ("", found) or found.startswith((f"{version}.", f"{version}+")))
 
 
-class PerftrackEnvironment(BuildSteps, environment.Environment):
+class PerftrackEnvironment(environment.Environment):
     """A bare virtual environment that sees the host's packages, with the checked-out commit ahead of them."""
 
     tool_name = ENVIRONMENT_TYPE
@@ -105,7 +107,7 @@ class PerftrackEnvironment(BuildSteps, environment.Environment):
             super().create()
             # Written anew by each command: the host's packages may have moved.
             lines = [*host_paths(), "import perftrack.asv_plugin.startup as s; s.start()"]
-            (self.site_packages / HOST_PATHS_FILE).write_text("\n".join(lines) + "\n")
+            (self.site_packages / _HOST_PATHS_FILE).write_text("\n".join(lines) + "\n")
 
     def check_presence(self) -> bool:
         python = Path(self._path, "bin", "python")
@@ -153,9 +155,71 @@ class PerftrackEnvironment(BuildSteps, environment.Environment):
                 raise util.UserError(str(error)) from error
         return list(found)
 
+    # The rest replaces asv's default build steps, which need the network.
+
+    @property
+    def site_packages(self) -> Path:
+        return Path(sysconfig.get_path("purelib", "venv", {"base": self._path}))
+
+    def find_executable(self, executable: str) -> str:
+        """Also searches the host's PATH, for make, cmake and the like. asv searches the environment alone."""
+        folders = [os.path.join(self._path, "bin"), *_host_folders()]
+        found = shutil.which(executable, path=os.pathsep.join(folders))
+        if found is None:
+            log.error(message := f"{executable}: no such program")
+            raise util.ProcessError([executable], 127, "", message)
+        return found
+
+    def run_executable(self, executable: str, args: list[str], **kwargs: Any) -> Any:
+        if os.sep in executable:  # a script of the commit, such as ./build.sh
+            executable = os.path.join(kwargs.get("cwd") or "", executable)
+        return super().run_executable(executable, args, **kwargs)
+
+    def _uninstall_project(self) -> None:
+        self._set_installed_commit_hash(None)
+        self._run_steps(self._uninstall_command, self._env_dir)
+        # Remove all that the previous commit installed, under whatever name.
+        for path in self.site_packages.iterdir():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            elif path.name != _HOST_PATHS_FILE:
+                path.unlink()
+
+    def _build_project(self, repo: Any, commit_hash: str, build_dir: str) -> None:
+        if commands := build_commands(self._build_command, self._install_command, Path(build_dir)):
+            log.info(f"Building {commit_hash[:8]} for {self.name}")
+            dist = Path(build_dir, "dist")
+            committed = set(dist.glob("*.whl"))
+            self._run_steps(without_dependencies(commands, "wheel"), build_dir)
+            if not self._install_command and not any(self._cache_dir.glob("*.whl")):
+                for wheel in set(dist.glob("*.whl")) - committed:
+                    shutil.copy(wheel, self._cache_dir)
+
+    def _install_project(self, repo: Any, commit_hash: str, build_dir: str) -> None:
+        if self._install_command:
+            self._run_steps(without_dependencies(self._install_command, "install"), build_dir, _PIP_SETTINGS)
+        elif wheels := sorted(map(str, self._cache_dir.glob("*.whl"))):
+            command = ["-m", "pip", "install", "--no-deps", "--no-index", *wheels]
+            self.run_executable("python", command, cwd=self._path, env={**os.environ, **_PIP_SETTINGS})
+        else:
+            # Built in place. Empty the cache entry, or asv would skip the build of the next clean checkout.
+            self._cache.create_cache_dir(commit_hash)
+
+    def _run_steps(self, commands: Any, folder: str, settings: dict[str, str] | None = None) -> None:
+        variables = {"PATH": os.pathsep.join(_host_folders()), **(settings or {}), **self.build_env_vars}
+        self._interpolate_and_run_commands(commands, default_cwd=folder, extra_env=variables)
+
+    @property
+    def _cache_dir(self) -> Path:
+        return Path(self._global_env_vars["ASV_BUILD_CACHE_DIR"])
+
+
+def _host_folders() -> list[str]:
+    return [*os.get_exec_path(), sysconfig.get_path("scripts")]
+
 
 def usable_environments(conf: Any) -> list[PerftrackEnvironment]:
-    """As asv's `get_environments`, which only logs why it has none."""
+    """Like asv's `get_environments`, but raises with the reasons if there is none."""
     found, reasons = [], []
     for entries in environment.iter_matrix(ENVIRONMENT_TYPE, conf.pythons, conf):
         try:

@@ -1,4 +1,4 @@
-"""Puts perftrack's parts in the place of asv's. asv has plugin points for none of these."""
+"""Wraps asv's commands and swaps perftrack's parts into them, since asv has no plugin points for this."""
 
 import contextlib
 import copy
@@ -14,21 +14,25 @@ from pathlib import Path
 from typing import Any
 
 from asv import runner, util
-from asv.commands import asv_profiling, compare, find, publish, run
+from asv.commands import Command, asv_profiling, compare, find, publish, run
+from asv.config import _get_config_path
 from asv.console import log
 from asv.machine import Machine
 from asv.repo import NoSuchNameError, get_repo
 from asv.results import Results, get_existing_hashes
 
-from perftrack.asv_plugin import preflight
 from perftrack.asv_plugin.commit_run import CommitRun, fail_unbuilt
 from perftrack.asv_plugin.patching import as_user_errors, replaced
 from perftrack.asv_plugin.results import MergingResults, finished_results, load_through_store
 from perftrack.asv_plugin.session import Session
-from perftrack.project.config import ENVIRONMENT_TYPE
+from perftrack.errors import PerftrackError
+from perftrack.project.config import ENVIRONMENT_TYPE, ConfigFile, resolve_branches
+from perftrack.project.git import SHALLOW_WARNING, local_repository
 from perftrack.store.documents import write_json
 from perftrack.store.results import result_paths
 from perftrack.worker.client import identify_device
+
+_NEED_HISTORY = ("Compare", "Continuous", "Find", "Profile", "Publish", "Run")
 
 
 @functools.cache
@@ -39,7 +43,50 @@ def install() -> None:
         _wrap(command, _measuring)
     _wrap(compare.Compare, _comparing)
     publish.Publish.run = staticmethod(functools.partial(_publish, publish.Publish.run))
-    preflight.install()
+    for command in util.iter_subclasses(Command):
+        if "run_from_conf_args" in vars(command):
+            _check_first(command)
+
+
+def _check_first(command: Any) -> None:
+    """Check the configuration and the clone before one of asv's commands starts."""
+    stock = vars(command)["run_from_conf_args"].__func__
+
+    def wrapper(cls: Any, conf: Any, args: Any, **kwargs: Any) -> Any:
+        path = Path(args.config or _get_config_path())
+        with as_user_errors(), _checked(conf, path, command.__name__ in _NEED_HISTORY):
+            return stock(cls, conf, args, **kwargs)
+
+    command.run_from_conf_args = classmethod(wrapper)
+
+
+@contextlib.contextmanager
+def _checked(conf: Any, path: Path, needs_history: bool) -> Iterator[None]:
+    ours = conf.environment_type == ENVIRONMENT_TYPE
+    try:
+        warnings = list(ConfigFile(path).warnings())
+    except PerftrackError as mistake:
+        if ours:
+            raise
+        warnings = [str(mistake)]  # a suite that ran before the plugin was added must still run
+    for warning in warnings:
+        log.warning(warning)
+    repository = local_repository(Path(conf.repo)) if needs_history else None
+    if repository is None:
+        yield
+        return
+    if ours or not repository.has(util.git_default_branch()):
+        resolve_branches(conf, repository)
+    if repository.shallow:
+        log.warning(SHALLOW_WARNING)
+    try:
+        yield
+    except NoSuchNameError as error:
+        raise PerftrackError(f"Unknown commit {error}.{repository.shallow_hint()}") from error
+    except util.ProcessError as error:
+        if Path(error.args[0]).name != "git":
+            raise
+        raise PerftrackError(f"git failed: {error.stderr.strip()}{repository.shallow_hint()}") from error
 
 
 def _publish(stock: Any, conf: Any, range_spec: str | list[str] | None = None, pull: bool = True) -> Any:

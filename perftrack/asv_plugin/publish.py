@@ -11,10 +11,9 @@ from asv.console import log
 from perftrack.asv_plugin.classic_viewer import write_classic
 from perftrack.errors import PerftrackError
 from perftrack.judge.analysis import Analysis, analyse
+from perftrack.judge.changes import policies
 from perftrack.judge.history import History
-from perftrack.judge.policy import policies
-from perftrack.project.commits import CommitLog
-from perftrack.project.git import Repository
+from perftrack.project.git import CommitLog, Repository
 from perftrack.report.site import write_site
 from perftrack.report.staging import staged
 from perftrack.store.benchmarks import load_suite
@@ -68,10 +67,10 @@ def _selected_commits(repo: Any, range_spec: str | list[str] | None) -> set[str]
 
 
 def _warn(history: History) -> None:
-    for damage in history.damage:
-        log.warning(f"{damage.path} is damaged and left out: {damage.reason}")
-    for result in history.off_branch:
-        log.warning(f"{result.path} is not in the history: its commit is {result.location}")
+    for path, reason in history.damage.items():
+        log.warning(f"{path} is damaged and left out: {reason}")
+    for path, commit in history.off_branch.items():
+        log.warning(f"{path} is not in the history: its commit is {history.log.locate(commit.hash)}")
 
 
 def _summarise(analyses: Sequence[Analysis]) -> None:

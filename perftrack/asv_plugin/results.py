@@ -13,8 +13,8 @@ from asv.runner import BenchmarkResult
 from perftrack.asv_plugin.patching import as_user_errors, replaced
 from perftrack.store.benchmarks import Benchmark, Entry, SeriesKey, benchmarks_of, series_name
 from perftrack.store.documents import checking
-from perftrack.store.records import Details, Run, Series
 from perftrack.store.results import Result, load, load_for_run, result_paths, updating
+from perftrack.store.sidefile import Details, Run, Series
 
 _stock_load = Results.load.__func__
 

@@ -13,7 +13,7 @@ from asv.machine import Machine
 
 from perftrack.store.documents import UnreadableFileError, load_machine
 from perftrack.store.journal import Journal
-from perftrack.store.records import Run
+from perftrack.store.sidefile import Run
 from perftrack.text import time_left
 from perftrack.worker.client import identify_device
 

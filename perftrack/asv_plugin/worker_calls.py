@@ -1,4 +1,4 @@
-"""What workers do with an asv suite. Every public function here is called through `Worker.call`."""
+"""What workers do with an asv suite. The parent names these functions in `Worker.call`."""
 
 import contextlib
 import io
@@ -23,11 +23,12 @@ from perftrack.measure.state import clean_slate, load_compiler
 from perftrack.measure.timers import Timer, take_samples
 from perftrack.measure.trace import trace_kernels
 from perftrack.suite.benchmark import KernelBenchmark, require
-from perftrack.suite.peers import PeerRequest, measure_peers
+from perftrack.suite.peers import measure_peers
+
+benchmark_types.register()
 
 
 def discover(benchmark_dir: str) -> list[dict[str, Any]]:
-    benchmark_types.register()
     listing = io.StringIO()
     list_benchmarks(benchmark_dir, listing)
     return list(json.loads(listing.getvalue()))
@@ -40,22 +41,19 @@ def kernel_classes(benchmark_dir: str) -> list[type[KernelBenchmark]]:
 
 
 def run(arguments: list[str], cwd: str) -> None:
-    """What asv would start a process for."""
-    benchmark_types.register()
+    """Run one series, with the arguments that asv would give to a new process."""
     _drop_spare_importers()
     with contextlib.chdir(cwd), _keeping_affinity(), clean_slate():
         _run(arguments)
 
 
 def peers(benchmark_dir: str, benchmark_ids: list[str]) -> list[dict[str, Any]]:
-    """The peers' side of some series of one class and one shape."""
+    """The peers' values for some series of one class and one shape."""
     load_compiler()
     loaded = [_load(benchmark_dir, benchmark_id) for benchmark_id in benchmark_ids]
     if loaded[0].kernel_benchmark is None:
         return [{} for _ in loaded]
-    requests = [
-        PeerRequest(item.name.rpartition(".")[2], getattr(item.func, "mode", None)) for item in loaded
-    ]
+    requests = [(item.name.rpartition(".")[2], getattr(item.func, "mode", None)) for item in loaded]
     with clean_slate():
         loaded[0].kernel_benchmark.make_inputs(*loaded[0]._build_params())
         try:
@@ -65,14 +63,14 @@ def peers(benchmark_dir: str, benchmark_ids: list[str]) -> list[dict[str, Any]]:
 
 
 def import_packages(packages: tuple[str, ...]) -> None:
-    """Raises if the project is broken. A commit from before the package existed is not."""
+    """Raises if a package is broken, but not if the commit lacks it."""
     for package in packages:
         with contextlib.suppress(NotImplementedError):
             require(package, "__name__")
 
 
 def warm_up() -> str | None:
-    """Make the CUDA context now, and name the card."""
+    """Create the CUDA context. Returns the card's UUID."""
     torch.zeros(1, device=current_device())
     return gpu_uuid()
 
@@ -80,21 +78,29 @@ def warm_up() -> str | None:
 class _OpenSeries:
     """A series that stays set up, so that the gate can alternate its samples with another process's."""
 
-    def __init__(self, benchmark_dir: str, benchmark_id: str) -> None:
-        self.cleanup = contextlib.ExitStack()
-        self.benchmark = _load(benchmark_dir, benchmark_id)
-        self.timer: Timer | None = None
+    def __init__(self) -> None:
+        self._cleanup = contextlib.ExitStack()
 
-    def set_up(self) -> bool:
-        self.cleanup.enter_context(clean_slate())
-        self.cleanup.callback(vars(self).clear)  # drops the tensors before memory is released
+    def open(self, benchmark_dir: str, benchmark_id: str, checked: bool) -> bool:
+        """Replace the last series. False if this one is skipped. `checked` skips the check of its result."""
+        self._cleanup.close()
+        self.benchmark = benchmark = _load(benchmark_dir, benchmark_id)
+        self.timer: Timer | None = None
+        self._cleanup.enter_context(clean_slate())
+        # Drops the tensors before `clean_slate` releases memory.
+        self._cleanup.callback(vars(self).update, benchmark=None, timer=None)
+        if isinstance(benchmark, OnDevice):
+            benchmark.checked_elsewhere = checked
         if self.benchmark.setup_cache_key is not None:
             self.benchmark.set_cache(self.benchmark.do_setup_cache())
         skipped = self.benchmark.do_setup()
-        self.cleanup.callback(self.benchmark.do_teardown)
-        if not skipped and isinstance(self.benchmark, DeviceTime):
-            self.timer = self.benchmark.make_timer()
+        self._cleanup.callback(self.benchmark.do_teardown)
+        if not skipped and isinstance(benchmark, DeviceTime):
+            self.timer = benchmark.make_timer()
         return not skipped
+
+    def trace(self) -> list[Kernel]:
+        return trace_kernels(self.benchmark.checked_call())
 
     def sample(self, count: int) -> list[float]:
         if self.timer is not None:
@@ -107,50 +113,22 @@ class _OpenSeries:
         return [value for value in values if not math.isnan(value)]  # to asv, NaN is a skip
 
 
-_open: _OpenSeries | None = None
-
-
-def open_series(benchmark_dir: str, benchmark_id: str, checked: bool = False) -> bool:
-    """Set a series up in place of the last one. False if it is skipped."""
-    global _open
-    close_series()
-    _open = _OpenSeries(benchmark_dir, benchmark_id)
-    if checked and isinstance(_open.benchmark, OnDevice):
-        _open.benchmark.skip_check()
-    return _open.set_up()
-
-
-def close_series() -> None:
-    global _open
-    previous, _open = _open, None
-    if previous is not None:
-        previous.cleanup.close()
-
-
-def sample(count: int) -> list[float]:
-    assert _open is not None
-    return _open.sample(count)
-
-
-def trace() -> list[Kernel]:
-    assert _open is not None
-    return trace_kernels(_open.benchmark.checked_call())
+series = _OpenSeries()
 
 
 def _load(benchmark_dir: str, benchmark_id: str) -> Any:
-    benchmark_types.register()
     _drop_spare_importers()
     return get_benchmark_from_name(benchmark_dir, benchmark_id)
 
 
 def _drop_spare_importers() -> None:
-    """asv_runner adds one for every series that it loads."""
+    """asv_runner adds an import hook for every series that it loads, and never removes it."""
     sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, SpecificImporter)]
 
 
 @contextlib.contextmanager
 def _keeping_affinity() -> Iterator[None]:
-    """asv_runner applies `cpu_affinity` to the whole process."""
+    """Undoes a series' `cpu_affinity`, which asv_runner applies to the whole process."""
     cores = os.sched_getaffinity(0)
     try:
         yield

@@ -1,10 +1,10 @@
 """The `perftrack` command line. Commands import what they need, so that `--help` is quick."""
 
-import contextlib
+import functools
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -30,20 +30,25 @@ PatternsOption = Annotated[
 ]
 
 
-@contextlib.contextmanager
-def _reporting_errors() -> Iterator[None]:
-    """Exit 1 is a verdict, so no error may leave with Python's default status."""
-    try:
-        yield
-    except PerftrackError as error:
-        messages.print(f"perftrack: {error}")
-        raise typer.Exit(NOT_JUDGED) from error
-    except BrokenPipeError as error:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise typer.Exit(NOT_JUDGED) from error
-    except Exception as error:
-        traceback.print_exc()
-        raise typer.Exit(NOT_JUDGED) from error
+def _command(function: Callable[..., bool | None]) -> None:
+    """Register a command. It returns False for a verdict of failure, which alone may exit with 1."""
+
+    @functools.wraps(function)
+    def run(**options: object) -> None:
+        try:
+            status = 0 if function(**options) in (None, True) else FAILED
+        except PerftrackError as error:
+            messages.print(f"perftrack: {error}")
+            status = NOT_JUDGED
+        except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            status = NOT_JUDGED
+        except Exception:
+            traceback.print_exc()
+            status = NOT_JUDGED
+        sys.exit(status)
+
+    app.command()(run)
 
 
 def _project(config: Path | None) -> Project:
@@ -53,7 +58,7 @@ def _project(config: Path | None) -> Project:
     return project
 
 
-@app.command()
+@_command
 def init(
     packages: Annotated[
         list[str] | None,
@@ -67,25 +72,23 @@ def init(
     """Write asv.conf.json and an example benchmark into this git repository. Overwrites nothing."""
     from perftrack.commands.init.run import run_init
 
-    with _reporting_errors():
-        for line in run_init(packages or [], branch, workflow):
-            print(line)
+    for line in run_init(packages or [], branch, workflow):
+        print(line)
 
 
-@app.command()
-def doctor(config: ConfigOption = None) -> None:
+@_command
+def doctor(config: ConfigOption = None) -> bool:
     """Check the project, the card and the timer, and say what to do. Exit 1: there is a problem."""
     from perftrack.commands.doctor.run import examine
 
     levels = set()
-    with _reporting_errors():
-        for finding in examine(config):
-            print(finding, flush=True)
-            levels.add(finding.level)
-    raise typer.Exit(FAILED if "problem" in levels else 0)
+    for finding in examine(config):
+        print(finding, flush=True)
+        levels.add(finding.level)
+    return "problem" not in levels
 
 
-@app.command()
+@_command
 def gate(
     base: Annotated[str | None, typer.Argument(help="Default: the merge base with the main branch.")] = None,
     head: Annotated[str | None, typer.Argument(help="Default: the working tree.")] = None,
@@ -98,7 +101,7 @@ def gate(
     ] = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the outcome as JSON.")] = None,
     config: ConfigOption = None,
-) -> None:
+) -> bool:
     """Say whether a change may merge. Exit 0: it passed. 1: it is worse. 2: the gate could not judge."""
     from perftrack.commands.gate.run import run_gate
     from perftrack.report import verdicts
@@ -108,19 +111,18 @@ def gate(
             if path is not None:
                 write_atomic(path, text)
 
-    with _reporting_errors():
-        try:
-            fraction = None if threshold is None else threshold / 100
-            outcome = run_gate(_project(config), base, head, patterns or [], fraction)
-        except PerftrackError as error:
-            write(verdicts.unjudged_markdown(str(error)), verdicts.unjudged_json(str(error)))
-            raise
-        print(verdicts.as_text(outcome))
-        write(verdicts.as_markdown(outcome), verdicts.as_json(outcome))
-    raise typer.Exit(0 if outcome.passed else FAILED)
+    try:
+        fraction = None if threshold is None else threshold / 100
+        outcome = run_gate(_project(config), base, head, patterns or [], fraction)
+    except PerftrackError as error:
+        write(verdicts.unjudged_markdown(str(error)), verdicts.unjudged_json(str(error)))
+        raise
+    print(verdicts.as_text(outcome))
+    write(verdicts.as_markdown(outcome), verdicts.as_json(outcome))
+    return outcome.passed
 
 
-@app.command()
+@_command
 def explain(
     first: Annotated[str, typer.Argument(metavar="A")],
     second: Annotated[str, typer.Argument(metavar="B")],
@@ -133,31 +135,28 @@ def explain(
     """Show how the kernels differ between two measured commits."""
     from perftrack.commands.explain import explain_commits
 
-    with _reporting_errors():
-        for line in explain_commits(_project(config), first, second, patterns or [], machine):
-            print(line)
+    for line in explain_commits(_project(config), first, second, patterns or [], machine):
+        print(line)
 
 
-@app.command()
+@_command
 def bench(
     family: str,
     settings: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
     jsonl: Annotated[Path | None, typer.Option(metavar="FILE", help="Export as JSON lines.")] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Export as CSV.")] = None,
     config: ConfigOption = None,
-) -> None:
+) -> bool:
     """Measure a family on the working tree, beside its peers.
 
     Keys: the family's sizes, and kernel, dtype, mode, timer, graph, peers, repeat and errors.
     """
     from perftrack.commands.bench.run import run_bench
 
-    with _reporting_errors():
-        passed = run_bench(_project(config), family, settings or [], jsonl, csv)
-    raise typer.Exit(0 if passed else FAILED)
+    return run_bench(_project(config), family, settings or [], jsonl, csv)
 
 
-@app.command()
+@_command
 def sweep(
     commits: Annotated[str, typer.Argument(metavar="RANGE", help="As for `asv run`: A..B, main^!, ALL.")],
     patterns: PatternsOption = None,
@@ -168,20 +167,18 @@ def sweep(
         bool, typer.Option("--retry-failed", help="Measure failed series again.")
     ] = False,
     config: ConfigOption = None,
-) -> None:
+) -> bool:
     """Measure a range of commits on many GPUs. Exit 1: a series failed. 2: the sweep is incomplete."""
     from perftrack.commands.sweep.run import run_sweep
 
     try:
-        with _reporting_errors():
-            passed = run_sweep(_project(config), commits, patterns or [], address, retry_failed)
+        return run_sweep(_project(config), commits, patterns or [], address, retry_failed)
     except KeyboardInterrupt:
         messages.print("Stopped. Finished commits are saved, and the same command resumes.")
-        raise typer.Exit(INTERRUPTED) from None
-    raise typer.Exit(0 if passed else FAILED)
+        sys.exit(INTERRUPTED)
 
 
-@app.command()
+@_command
 def calibrate(
     runs: Annotated[int, typer.Option(min=0, help="Runs of the gate.")] = 4,
     unchanged: Annotated[int, typer.Option(min=1, help="Unchanged series in each run.")] = 750,
@@ -195,6 +192,5 @@ def calibrate(
     """Count the gate's false alarms and misses on this device."""
     from perftrack.commands.calibrate.run import calibrate as findings
 
-    with _reporting_errors():
-        for line in findings(runs, unchanged, planted, slowdown and slowdown / 100, stock_runs, overhead):
-            print(line, flush=True)
+    for line in findings(runs, unchanged, planted, slowdown and slowdown / 100, stock_runs, overhead):
+        print(line, flush=True)

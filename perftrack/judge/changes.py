@@ -1,25 +1,69 @@
-"""Decides who is to blame for each step: a commit, the platform or the whole machine."""
+"""Decides which steps count as changes, and what caused each: a commit, the platform or the machine."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from perftrack.errors import PerftrackError
 from perftrack.judge.causes import kernel_changes, platform_changes
 from perftrack.judge.drift import Drift, DriftEstimator
-from perftrack.judge.kinds import is_time, is_worse
-from perftrack.judge.policy import Policy
+from perftrack.judge.history import Records, Track
+from perftrack.judge.kinds import is_time, is_worse, threshold_of
 from perftrack.judge.steps import Fit, Step, widened
-from perftrack.judge.track import Records, Track
 from perftrack.measure.records import Kernel
-from perftrack.project.commits import Commit
+from perftrack.project.git import Commit, CommitLog
 from perftrack.store.benchmarks import SeriesKey
 
 ChangeKind = Literal["regression", "improvement", "platform", "machine"]
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What counts as a change in one series."""
+
+    threshold: float
+    ignored_until: float = -1
+    """Regressions up to this position on the branch are not open."""
+
+
+def policies(conf: Any, series: Sequence[SeriesKey], log: CommitLog, branch: str) -> list[Policy]:
+    """One for each series, from `regressions_thresholds` and `regressions_first_commits`."""
+    for pattern, threshold in conf.regressions_thresholds.items():
+        if not isinstance(threshold, int | float) or threshold <= 0:
+            raise PerftrackError(f"regressions_thresholds: '{pattern}' needs a number above 0: {threshold!r}")
+    first_positions = {}
+    for pattern, revision in conf.regressions_first_commits.items():
+        if revision is None:
+            first_positions[pattern] = math.inf
+        elif log.repository.has(revision):
+            first_positions[pattern] = log.positions[branch].get(log.repository.resolve(revision), -1)
+        else:
+            raise PerftrackError(f"regressions_first_commits: '{revision}' is not a commit.")
+
+    def largest(settings: Mapping[str, float], key: SeriesKey, default: float) -> float:
+        try:
+            found = [
+                value for pattern, value in settings.items() if re.match(pattern, f"{key.name}@{branch}")
+            ]
+        except re.error as error:
+            raise PerftrackError(
+                f"asv.conf.json: '{error.pattern!s}' is not a regular expression: {error}"
+            ) from error
+        return max(found, default=default)
+
+    return [
+        Policy(
+            largest(conf.regressions_thresholds, key, threshold_of(key.benchmark)),
+            largest(first_positions, key, -1),
+        )
+        for key in series
+    ]
 
 
 @dataclass(frozen=True)
@@ -37,7 +81,7 @@ class Change:
     own_size: float
     """The step's size less the machine's drift."""
     open: bool = False
-    """It made the series worse, and nothing has made up for it since."""
+    """Whether it made the series worse, and no later change has undone that."""
 
     @property
     def ratio(self) -> float | None:
@@ -56,11 +100,11 @@ class PlatformEvent:
 
 
 def traced_rows(series: Sequence[SeriesKey]) -> list[int]:
-    """For each series, the one that holds its kernels. Only device timings are traced."""
+    """For each series, the row whose trace shows its kernels. Only device timings are traced."""
     timings = {}
     for key in series:
         if is_time(key.benchmark) and not key.benchmark.wall:
-            # The error covers every mode, and the last, the step, launches the most.
+            # The error series covers all modes, so it takes the last one's trace: the step's, the fullest.
             for mode in (key.benchmark.mode, "error"):
                 timings[key.benchmark.kernel, mode, key.values] = key.row
     return [timings.get((key.benchmark.kernel, key.benchmark.mode, key.values), key.row) for key in series]

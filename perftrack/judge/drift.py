@@ -1,4 +1,4 @@
-"""How much of a step in a timing was the machine's doing."""
+"""Estimates how much of a step in a timing came from the machine rather than from a commit."""
 
 import itertools
 import math
@@ -7,24 +7,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from perftrack.judge.history import Track
 from perftrack.judge.kinds import is_time
 from perftrack.judge.steps import Level, Step
-from perftrack.judge.track import Track
 from perftrack.store.benchmarks import SeriesKey
 from perftrack.store.columns import Floats, Integers
 
 _WINDOW, _NOISE_WINDOW = 9, 30
-_LEAST_CROWD, _CROWD_SHARE = 5, 0.8
-# A larger move of every series is likelier to come from a commit, and too costly to overlook.
-_LARGEST_CROWD_SHIFT = math.log(1.25)
+_MIN_SERIES, _MIN_AGREEMENT = 5, 0.8
+# If every series moves by more than this, a commit is the likelier cause, so it is not counted as drift.
+_MAX_COMMON_SHIFT = math.log(1.25)
 
 
 @dataclass(frozen=True)
 class Drift:
     size: float = 0.0
     """The log of a ratio, as a step's size is."""
-    witness: str = ""
-    """What moved by that much."""
+    evidence: str = ""
+    """What else moved by that much, in words."""
 
 
 class DriftEstimator:
@@ -36,28 +36,28 @@ class DriftEstimator:
         if not is_time(key.benchmark):
             return Drift()
         track, ends = self._track, (key.row, [step.before, step.after])
-        # A run measures its peers once, so they say nothing of what happened during it.
+        # A run measures its peers only once, so they cannot show drift within that run.
         stale = len(set(track.run[ends])) == 1 and len(set(track.best_peer[ends])) == 1
         if not stale:
-            # All series' peers together: one alone is as noisy as the series.
+            # Pool the peers of all series, because one peer alone is as noisy as the series.
             rows = self._rows[key.benchmark.wall]
             shifts = _shifts(track.best_peer, rows, _sample(step.old), _sample(step.new))
             if len(shifts):
                 return Drift(float(np.median(shifts)), "the peers")
-        return self._of_crowd(step)
+        return self._common_shift(step)
 
-    def _of_crowd(self, step: Step) -> Drift:
+    def _common_shift(self, step: Step) -> Drift:
         """The shift that nearly all series with unchanged kernels share."""
         track, rows = self._track, self._rows[False]
         rows = rows[track.launches[rows, step.before] == track.launches[rows, step.after]]
         before = np.arange(max(step.old.first, step.before - _WINDOW + 1), step.before + 1)
         after = np.arange(step.after, min(step.new.last + 1, step.after + _WINDOW))
         shifts = _shifts(track.value, rows, before, after)
-        if len(shifts) < _LEAST_CROWD:
+        if len(shifts) < _MIN_SERIES:
             return Drift()
         common = float(np.median(shifts))
         alike = int(np.sum(np.abs(shifts - common) <= 0.6 * abs(common)))
-        if alike < _CROWD_SHARE * len(shifts) or abs(common) > _LARGEST_CROWD_SHIFT:
+        if alike < _MIN_AGREEMENT * len(shifts) or abs(common) > _MAX_COMMON_SHIFT:
             return Drift()
         return Drift(common, "nearly all other series")
 
@@ -76,7 +76,7 @@ def machine_noise(track: Track, rows: Integers) -> float:
     for before, after in itertools.pairwise(range(len(track.commits))[-_NOISE_WINDOW:]):
         old, new = track.value[rows, before], track.value[rows, after]
         known = (track.launches[rows, before] == track.launches[rows, after]) & (old > 0) & (new > 0)
-        if known.sum() >= _LEAST_CROWD:
+        if known.sum() >= _MIN_SERIES:
             shifts = np.log(new[known] / old[known])
             deviations += np.abs(shifts - np.median(shifts)).tolist()
     # A high quantile, since a noisy host has heavy tails. The divisor is its value for unit noise.

@@ -3,36 +3,78 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from perftrack.judge.track import Point, Records, Track
-from perftrack.project.commits import Commit, CommitLog
+import numpy as np
+
+from perftrack.project.git import Commit, CommitLog
 from perftrack.store.benchmarks import Entry, benchmarks_of
-from perftrack.store.columns import Column, load_records
+from perftrack.store.columns import Column, Floats, State, load_records
 from perftrack.store.documents import UnreadableFileError, load_machine
 from perftrack.store.results import load, result_paths, set_aside_paths
+from perftrack.store.sidefile import Run, Series
 from perftrack.worker.parallel import parallel_map
 
+Point = tuple[int, int]
+"""A row and a column of a track: one series at one commit."""
+Records = Mapping[Point, Series]
+"""Side-file records, of only those points that the report describes in full."""
 
-@dataclass(frozen=True)
-class Damage:
-    path: str
-    reason: str
 
+class Track:
+    """What one machine measured in one environment along one branch, as arrays of series × commits."""
 
-@dataclass(frozen=True)
-class OffBranchResult:
-    """A result whose commit is on none of the published branches."""
+    def __init__(self, label: str, branch: str | None, commits: list[Commit], columns: list[Column]) -> None:
+        """`branch` is None for the commits that are on none of the published branches."""
+        self.label, self.branch, self.commits, self.columns = label, branch, commits, columns
+        self.machine = columns[0].machine
+        self.state, self.value, self.low, self.high = (
+            np.stack([getattr(column, name) for column in columns], axis=1)
+            for name in ("state", "value", "low", "high")
+        )
+        self.launches = np.stack([column.launches for column in columns], axis=1)
+        """Equal where the same binaries were launched the same way; 0 without a trace."""
+        self.runs = list({repr(run): run for column in columns for run in column.runs}.values())
+        self.run = np.full(self.state.shape, -1, np.int32)
+        """Indexes `runs`; -1 without a side file."""
+        self.notes = list(dict.fromkeys(text for column in columns for text in column.notes))
+        self.note = np.full(self.state.shape, -1, np.int32)
+        """Indexes `notes`, which say why a point has no value; -1 if nothing does."""
+        names = dict.fromkeys(name for column in columns for name in column.peers)
+        self.peers = {name: np.full(self.state.shape, np.nan, np.float32) for name in names}
 
-    path: str
-    commit: Commit
-    location: str
+        run_numbers = {repr(run): number for number, run in enumerate(self.runs)}
+        note_numbers = {text: number for number, text in enumerate(self.notes)}
+        for index, column in enumerate(columns):
+            self.run[:, index] = np.array([*(run_numbers[repr(run)] for run in column.runs), -1])[column.run]
+            for text, rows in column.notes.items():
+                self.note[rows, index] = note_numbers[text]
+            for name, values in column.peers.items():
+                self.peers[name][:, index] = values
+
+    @cached_property
+    def best_peer(self) -> Floats:
+        best = np.full(self.value.shape, np.nan, np.float32)
+        for values in self.peers.values():
+            np.fmin(best, values, out=best)
+        return best
+
+    def run_at(self, point: Point) -> Run | None:
+        return self.runs[self.run[point]] if self.run[point] >= 0 else None
+
+    def note_at(self, point: Point) -> str:
+        return self.notes[self.note[point]] if self.note[point] >= 0 else ""
+
+    def latest(self, row: int) -> Point | None:
+        """The last commit at which a series was tried."""
+        tried = np.flatnonzero(self.state[row] != State.UNMEASURED)
+        return (row, int(tried[-1])) if len(tried) else None
 
 
 class History:
-    """Unreadable files are left out, and listed in `damage`. `only` limits it to some commits."""
+    """`only` limits it to some commits."""
 
     def __init__(
         self, results_dir: Path, suite: Iterable[Entry], log: CommitLog, only: Collection[str] | None = None
@@ -42,8 +84,10 @@ class History:
         self.series = [key for benchmark in self.benchmarks for key in benchmark.series]
         self.machines: dict[str, Any] = {}
         self.tracks: list[Track] = []
-        self.damage: list[Damage] = []
-        self.off_branch: list[OffBranchResult] = []
+        self.damage: dict[str, str] = {}
+        """Why each file was left out, by its path."""
+        self.off_branch: dict[str, Commit] = {}
+        """The results whose commits are on none of the published branches, by path."""
         self._add_tracks([column for column in self._load_columns() if only is None or column.commit in only])
 
     def records(self, track: Track, points: Collection[Point]) -> Records:
@@ -105,9 +149,7 @@ class History:
         for label, others in off_branch:
             track = self._add_track(label, None, dict(enumerate(others)))
             for commit, column in zip(track.commits, others, strict=True):
-                self.off_branch.append(
-                    OffBranchResult(self._shown(column.path), commit, self.log.locate(commit.hash))
-                )
+                self.off_branch[self._shown(column.path)] = commit
 
     def _add_track(self, label: str, branch: str | None, by_position: Mapping[int, Column]) -> Track:
         commits = [
@@ -118,8 +160,7 @@ class History:
         return self.tracks[-1]
 
     def _note(self, path: Path, reason: str) -> None:
-        if (damage := Damage(self._shown(path), reason)) not in self.damage:
-            self.damage.append(damage)
+        self.damage.setdefault(self._shown(path), reason)
 
     def _shown(self, path: Path) -> str:
         """A relative path, since a published page should not give away where the checkout is."""

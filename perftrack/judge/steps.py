@@ -14,12 +14,12 @@ from perftrack.store.columns import Floats, Integers
 Partition = Callable[[list[float], float], list[int]]
 """Fits constant pieces to values, at a penalty for each piece, and returns where each piece ends."""
 
-# Standard errors that a step must reach. It takes fewer where other kernels are launched after it.
+# How many standard errors a step must reach. Fewer are needed if the launched kernels change with it.
 _SIGNIFICANT, _SIGNIFICANT_WITH_CAUSE = 5.0, 3.0
 _LEAST_NOISE = 0.001
-# So few points cannot tell their own noise from a step. Timings then get that of a 4 µs kernel.
+# With so few points noise and steps look alike, so a timing's noise is capped at that of a 4 µs kernel.
 _FEW_POINTS, _ASSUMED_NOISE = 4, 0.02
-# Up to here a series is held to be at least as noisy as the machine's other timings.
+# A series with at most this many points is taken to be at least as noisy as the machine's other timings.
 _TOO_FEW_TO_TRUST = 8
 _SHORT_HISTORY = 30
 _LARGEST_OUTLIER = math.log(1.25)
@@ -79,7 +79,7 @@ def fit_series(
         y = _without_outliers(y, launches, noise)
     edges = [0, len(y)]
     if np.ptp(y) >= least:
-        # The floor spares the fit from following wiggles far below the threshold.
+        # The lower bound keeps the fit from following changes far below the threshold.
         penalty = max(0.8 * noise * math.log(len(y)), least / 4)
         edges = _pruned([0, *partition(y.tolist(), penalty)], y, launches, noise, least)
     levels = [
@@ -98,7 +98,7 @@ def fit_series(
 
 
 def widened(step: Step, values: Floats, part: float) -> Step:
-    """Allow for a step that is two close ones, the smaller of size `part`, with a level too short to see."""
+    """Widen a step's range of commits, in case it is two steps close together. `part` is the smaller."""
     reach = int(math.pi / 2 * (_SIGNIFICANT * step.noise / part) ** 2)
     columns = np.flatnonzero(~np.isnan(values))
     before, after = np.searchsorted(columns, [step.before, step.after])
@@ -107,7 +107,7 @@ def widened(step: Step, values: Floats, part: float) -> Step:
 
 
 def _noise(y: Floats, relative_spreads: Floats, timed: bool) -> float:
-    """The standard deviation of one point, from the differences of neighbours, which steps hardly touch."""
+    """The standard deviation of one point, from the differences of neighbours, which is robust to steps."""
     differences = np.sort(np.abs(np.diff(y)))
     few = len(y) <= _FEW_POINTS
     if len(y) < 2 or (not timed and (few or differences[len(differences) // 4] == 0)):
@@ -122,7 +122,7 @@ def _noise(y: Floats, relative_spreads: Floats, timed: bool) -> float:
 
 
 def _without_outliers(y: Floats, launches: Integers, noise: float) -> Floats:
-    """A commit that is a little off both its neighbours, with the kernels of either, was badly measured."""
+    """Smooth out each point that is a little off both its neighbours but launches the kernels of one."""
     if len(y) < 3:
         return y
     middle = np.median([y[:-2], y[1:-1], y[2:]], axis=0)
@@ -158,7 +158,7 @@ def _plausible_edges(
     y: Floats, launches: Integers, fitted: int, medians: tuple[float, float], noise: float
 ) -> tuple[int, int]:
     """The earliest and the latest index at which the new level may begin."""
-    # Gaussian, except that a point beyond either level counts only as one that is on it.
+    # A Gaussian likelihood, with points beyond either level clamped to that level.
     weight = abs(medians[1] - medians[0]) / (2 * noise**2)
     loss = weight * np.cumsum(np.abs(y - medians[0]) - np.abs(y - medians[1]))[:-1]
     edges = np.flatnonzero(loss <= loss[fitted - 1] + _PLAUSIBLE_LOSS) + 1

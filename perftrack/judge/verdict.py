@@ -25,7 +25,7 @@ FAILING = frozenset({"newly failing", "vanished", *(worse for worse, _ in WORDS.
 
 @dataclass
 class Comparison:
-    """One series on both sides. A side's absence is "skipped", or the message of its failure."""
+    """One series on both sides. If a side has no value, its `_absent` field is "skipped" or its error."""
 
     name: str
     kind: Kind
@@ -60,7 +60,7 @@ class Comparison:
 
     @property
     def identical(self) -> bool:
-        """A peak or an error that the first pair found equal to the last bit, which needs no second pair."""
+        """Whether the first pair found a peak or an error exactly equal. It then needs no second pair."""
         once = self.kind in ("memory", "error") and len(self.screening) == 1
         return once and self.screening[0][0] == self.screening[0][1]
 

@@ -13,7 +13,7 @@ from perftrack.measure.timers import Call
 def peak_bytes(call: Call) -> int:
     """The most bytes that tensors took during the call, above those live before it."""
     with exclusive():
-        call()  # workspaces that a first call allocates and keeps are not its peak
+        call()  # leaves out the workspaces that a first call allocates and keeps
         gc.collect()
         if call.prepare:
             call.prepare()
@@ -21,7 +21,7 @@ def peak_bytes(call: Call) -> int:
 
 
 def _cuda_peak(call: Call) -> int:
-    # Requested bytes: allocated bytes round up to whichever cached block earlier work left behind.
+    # Counts requested bytes, because allocated bytes round up to whichever cached block is free.
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]

@@ -1,4 +1,4 @@
-"""What the driver says about a card. Reads only, and answers None where NVML cannot tell."""
+"""Read-only queries of the NVIDIA driver. They return None where NVML cannot tell."""
 
 import contextlib
 import functools
@@ -41,11 +41,11 @@ class Driver:
 
     version: str | None = None
     cuda: tuple[int, int] = (0, 0)
-    """The latest that it supports."""
+    """The latest CUDA version that it supports."""
     cards: tuple[str, ...] = ()
     error: str | None = None
     absent: bool = False
-    """There is none, as against one that is broken."""
+    """Whether no driver is installed, as opposed to a broken one."""
 
 
 def driver() -> Driver:

@@ -33,9 +33,9 @@ class Ceilings:
     matmul_flops_per_second: dict[str, float]
 
     def least_seconds(self, flops: float, bytes_moved: float, matmul_dtype: str | None) -> float:
-        """The roofline: the time that this work takes at the ceiling that binds it."""
+        """The roofline: the time that this work takes at the ceiling that limits it."""
         rates = self.matmul_flops_per_second
-        # cuBLAS's int8 is far from the hardware's int8 rate, which its fp8 shares.
+        # The hardware runs int8 and fp8 at one rate, and cuBLAS comes much closer to it in fp8.
         names = ("int8", "float8") if matmul_dtype == "int8" else (matmul_dtype,)
         rate = max((rates[name] for name in names if name in rates), default=None)
         return max(bytes_moved / self.copy_bytes_per_second, flops / rate if rate else 0.0)

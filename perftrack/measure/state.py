@@ -29,7 +29,7 @@ def load_compiler() -> None:
     Every peak starts with a collection, which would otherwise spend a third of a second on torch's objects.
     """
     if not on_gpu():
-        return  # too few shapes run to repay the import
+        return  # a CPU runs too few shapes for the import to pay off
     for module in ("torch._dynamo", "torch._inductor.compile_fx", "torch._inductor.codegen.triton"):
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
@@ -44,7 +44,7 @@ def keep_freed_memory() -> None:
     Whether it does depends on earlier allocations, and faulting them back in can slow a call fivefold.
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it takes
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the largest value that glibc accepts
         mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 

@@ -16,7 +16,7 @@ from perftrack.measure.device import exclusive, on_gpu, synchronize
 from perftrack.measure.records import midmean
 from perftrack.measure.state import keep_freed_memory
 
-# Only sizes the hold; whether the hold was long enough is checked for every sample.
+# A rough clock rate, for the length of the spin kernel. Each sample checks that the spin was long enough.
 _CYCLES_PER_SECOND = 2e9
 _LONGEST_HOLD = 1.0
 # The card rests this many times the call's length before each sample, which fixes the duty cycle.
@@ -83,7 +83,7 @@ class DeviceTimer:
                 return self._start.elapsed_time(self._end) * 1e-3
             if hold > _LONGEST_HOLD:
                 raise PerftrackError(WAITS_FOR_DEVICE)
-            # One hiccup of the host must not lengthen every later sample.
+            # Later holds grow less than this retry's, so that one host stall does not slow them all.
             self._hold *= 1.1
             hold *= 4
 

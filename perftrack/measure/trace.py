@@ -1,16 +1,20 @@
-"""The kernels that a call launches, as torch's profiler sees them."""
+"""The kernels that a call launches, as torch's profiler and Triton see them."""
 
 import dataclasses
+import gc
+import hashlib
+import io
 import json
 import statistics
+import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from elftools.elf.elffile import ELFFile
 from torch.autograd.profiler import profile
 
-from perftrack.measure.binaries import triton_launches
 from perftrack.measure.device import exclusive, on_gpu, synchronize
 from perftrack.measure.records import Kernel
 from perftrack.measure.timers import Call, hold_stream_and_flush
@@ -56,7 +60,7 @@ def _cuda_kernels(call: Call, repeats: int) -> list[Kernel]:
     if not runs:
         return []
     runs = [run for run in runs if len(run) == len(runs[0])]
-    binaries = triton_launches(call)
+    binaries = _triton_launches(call)
     seconds: dict[Kernel, list[float]] = defaultdict(list)
     for events in zip(*runs, strict=True):
         name, launch = events[0]["name"], events[0].get("args", {})
@@ -91,3 +95,54 @@ def _totals(seconds: dict[Kernel, list[float]]) -> list[Kernel]:
         dataclasses.replace(kernel, count=len(times), seconds=round(sum(times), 9))
         for kernel, times in seconds.items()
     ]
+
+
+def _triton_launches(call: Call) -> dict[str, list[dict[str, Any]]]:
+    """What the profiler does not know: each launch's spills, settings and binary hash, by kernel name."""
+    if "triton" not in sys.modules:
+        return {}
+    from triton import knobs
+    from triton.compiler import CompiledKernel
+
+    handles: list[int] = []
+
+    def note(launch: Any) -> None:
+        if launch is not None:
+            handles.append(launch.get()["function"])
+
+    if call.prepare:
+        call.prepare()
+    knobs.runtime.launch_enter_hook.add(note)
+    try:
+        call.run()
+    finally:
+        knobs.runtime.launch_enter_hook.remove(note)
+
+    launches: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    if handles:
+        # The hook gives only a driver handle, and Triton keeps no index from handles to kernels.
+        loaded = {item.function: item for item in gc.get_objects() if type(item) is CompiledKernel}
+        for kernel in (loaded[handle] for handle in handles if handle in loaded):
+            launches[kernel.name].append(_describe(kernel))
+    return launches
+
+
+def _describe(kernel: Any) -> dict[str, Any]:
+    settings = {"num_warps": kernel.metadata.num_warps, "num_stages": kernel.metadata.num_stages}
+    for (position, *nested), value in getattr(kernel.src, "constants", {}).items():
+        if not nested and isinstance(value, int | float | str):
+            settings[kernel.src.fn.arg_names[position]] = value
+    return {
+        "spills": kernel.n_spills,
+        "settings": tuple(settings.items()),
+        "binary": machine_code_hash(kernel.asm["cubin"]),
+    }
+
+
+def machine_code_hash(cubin: bytes) -> str:
+    """A hash of the instructions alone: the rest of a cubin changes with source paths and line numbers."""
+    digest = hashlib.sha256()
+    for section in ELFFile(io.BytesIO(cubin)).iter_sections():
+        if section.name.startswith(".text"):
+            digest.update(section.data())
+    return digest.hexdigest()[:12]

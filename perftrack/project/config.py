@@ -76,6 +76,12 @@ _UNCHECKED_KEYS = (
 _KNOWN_KEYS = sorted({*_RULES, *_UNCHECKED_KEYS})
 
 
+def minimal_settings(project: str, branch: str) -> dict[str, Any]:
+    """The least that asv.conf.json needs for perftrack to measure the repository that it is in."""
+    place = {"version": 1, "project": project, "repo": ".", "branches": [branch]}
+    return place | {"plugins": [PLUGIN], "environment_type": ENVIRONMENT_TYPE}
+
+
 def find_config(folder: Path) -> Path | None:
     """The nearest configuration file, in this folder or above it."""
     nearby = (parent / name for parent in (folder, *folder.parents) for name in CONFIG_NAMES)

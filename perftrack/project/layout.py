@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 _OTHER_ROOTS = ("python", "lib")
-# perftrack is on the list because the timer must stay the same from commit to commit.
+# Folders that are never the code under test. perftrack is one, so that all commits get the same timer.
 _NOT_THE_PROJECT = re.compile(
     r"perftrack|asv_.*|bench(es|marks?)?|build|ci|docs?|examples?|scripts?|src|test(s|ing)?|tools|tutorials?"
 )

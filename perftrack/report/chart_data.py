@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from perftrack.judge.analysis import Analysis
+from perftrack.judge.analysis import Analysis, Reading
 from perftrack.judge.changes import Change
-from perftrack.judge.current import Reading
-from perftrack.judge.history import History
-from perftrack.judge.kinds import threshold_of
-from perftrack.judge.track import Track
+from perftrack.judge.history import History, Track
+from perftrack.judge.kinds import kind_of, threshold_of
 from perftrack.report import wording
 from perftrack.report.links import change_link, series_link, slug
 from perftrack.store.benchmarks import Benchmark
@@ -45,6 +43,7 @@ def catalog(history: History) -> dict[str, Any]:
                 "name": benchmark.name,
                 "file": slug(benchmark.name),
                 "unit": benchmark.unit,
+                "kind": kind_of(benchmark),
                 "threshold": threshold_of(benchmark),
                 "shapes": [key.shape for key in benchmark.series],
                 "source": sources.index(benchmark.source),
@@ -128,7 +127,7 @@ def _points(track: Track, index: Any) -> dict[str, Any]:
 
 
 def _packed(values: Integers) -> int | list[int]:
-    """One number stands for a list that holds no other."""
+    """A list whose items are all equal becomes that one number."""
     return int(values[0]) if len(values) and (values == values[0]).all() else values.tolist()
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from perftrack.judge.analysis import Analysis
-from perftrack.judge.current import Reading
+from perftrack.judge.analysis import Analysis, Reading
 from perftrack.judge.history import History
 from perftrack.report import wording
 from perftrack.report.links import find_command
@@ -63,7 +62,7 @@ def changes_csv(analyses: Sequence[Analysis]) -> str:
 
 def summary_markdown(project: str, history: History, analyses: Sequence[Analysis]) -> str:
     lines = [f"# {markdown_text(project)} performance", ""]
-    lines += _bullets(f"Damaged: {damage.path}: {damage.reason}" for damage in history.damage)
+    lines += _bullets(f"Damaged: {path}: {reason}" for path, reason in history.damage.items())
     for analysis in analyses:
         latest = analysis.track.commits[-1]
         lines += [f"## {markdown_text(analysis.track.label)}", ""]

@@ -6,8 +6,8 @@ import shlex
 from urllib.parse import urlencode
 
 from perftrack.judge.changes import Change
-from perftrack.judge.track import Track
-from perftrack.project.commits import Commit
+from perftrack.judge.history import Track
+from perftrack.project.git import Commit
 from perftrack.store.benchmarks import SeriesKey
 
 
@@ -44,7 +44,7 @@ def find_command(track: Track, change: Change) -> str:
 
 
 def gate_command(change: Change) -> str:
-    """Measures both ends on one card, in turns."""
+    """The command that measures both ends of a change on one card, in turns."""
     ends = change.before.short, change.after.short
     return shlex.join(["perftrack", "gate", *ends, "-b", _pattern(change.key)])
 

@@ -1,13 +1,21 @@
-"""Lays the current readings out as the overview's table: one row for each timed call."""
+"""Lays out the overview's table: one row for each timed call, with a sparkline of its history."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from perftrack.judge.current import Reading
+import numpy as np
+
+from perftrack.judge.analysis import Reading
 from perftrack.judge.kinds import is_time
-from perftrack.store.columns import State
+from perftrack.store.columns import Floats, Integers, State
+
+SPARK_WIDTH, SPARK_HEIGHT = 120, 24
+SPARK_COMMITS = 60
+_SPARK_MARGIN = 3
+# A sparkline's height covers at least this share of the largest value, so that noise looks flat.
+_LEAST_SPAN = 0.25
 
 
 @dataclass(frozen=True)
@@ -66,3 +74,24 @@ def standing(readings: Sequence[Reading]) -> Standing | None:
     if not speedups:
         return None
     return Standing(len(speedups), sum(s >= 1 for s in speedups), statistics.geometric_mean(speedups))
+
+
+@dataclass(frozen=True)
+class Sparkline:
+    points: list[tuple[int, int]]
+    failed: list[int]
+    """The x of each failed commit."""
+
+
+def sparkline(values: Floats, states: Integers) -> Sparkline:
+    tried = np.flatnonzero((states == State.OK) | (states == State.FAILED))[-SPARK_COMMITS:]
+    values, ok = values[tried], states[tried] == State.OK
+    # Counted from the right, so that a single point lands at the right edge.
+    x = np.linspace(SPARK_WIDTH - _SPARK_MARGIN, _SPARK_MARGIN, len(tried))[::-1].round().astype(int)
+    points = []
+    if ok.any():
+        low, high = values[ok].min(), values[ok].max()
+        span = max(high - low, _LEAST_SPAN * abs(high)) or 1.0
+        y = SPARK_HEIGHT / 2 - (values[ok] - (low + high) / 2) / span * (SPARK_HEIGHT - 2 * _SPARK_MARGIN)
+        points = list(zip(x[ok].tolist(), y.round().astype(int).tolist(), strict=True))
+    return Sparkline(points, x[~ok].tolist())

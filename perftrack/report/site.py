@@ -1,22 +1,28 @@
-"""Writes the report's files into a folder."""
+"""Writes the report's pages, exports and data files into a folder."""
 
 import functools
 import importlib.util
 import math
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
 from perftrack.errors import PerftrackError
-from perftrack.judge.analysis import Analysis
+from perftrack.judge.analysis import Analysis, Reading
+from perftrack.judge.changes import Change
 from perftrack.judge.history import History
-from perftrack.report import chart_data, exports
+from perftrack.report import chart_data, exports, links, overview, wording
 from perftrack.report.links import slug
-from perftrack.report.pages import render_pages
+from perftrack.store.columns import State
+from perftrack.text import quantity, rate
 from perftrack.worker.parallel import parallel_map
 
 _DataFile = tuple[str, Callable[[], Any]]
+_PAGES = ("index", "benchmark", "changes", "compare", "roofline", "classic")
 
 
 def write_site(
@@ -26,7 +32,7 @@ def write_site(
         _write(folder / "static" / source.name, source.read_text(encoding="utf-8"))
     (folder / "vendor").mkdir()
     shutil.copyfile(_chart_library(), folder / "vendor/plotly.min.js")
-    for name, text in render_pages(project, commit_url, history, analyses):
+    for name, text in _render_pages(project, commit_url, history, analyses):
         _write(folder / name, text)
     _write(folder / "current.csv", exports.current_csv(analyses))
     _write(folder / "changes.csv", exports.changes_csv(analyses))
@@ -39,6 +45,50 @@ def write_site(
         _write(folder / "data" / f"{name}.js", chart_data.as_script(name, make()))
 
     list(parallel_map(write_data, range(len(files))))
+
+
+def _render_pages(
+    project: str, commit_url: str, history: History, analyses: Sequence[Analysis]
+) -> Iterator[tuple[str, str]]:
+    """Each page's file name and text."""
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("perftrack.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"quantity": quantity, "by_range": _by_range, "by_cause": _by_cause}
+    templates.globals |= {
+        "project": project,
+        "commit_url": commit_url if commit_url.startswith(("http://", "https://")) else "",
+        "rate": rate,
+        "history": history,
+        "analyses": analyses,
+        "State": State,
+        "links": links,
+        "overview": overview,
+        "wording": wording,
+    }
+    for page in _PAGES:
+        yield f"{page}.html", templates.get_template(f"{page}.html").render(page=page)
+
+
+def _by_range(changes: Sequence[Change]) -> list[list[Change]]:
+    """The latest range of commits first, and the largest change first within each."""
+    groups = defaultdict(list)
+    for change in sorted(changes, key=lambda change: -abs(change.step.size)):
+        groups[change.after.position, change.before.position].append(change)
+    return [groups[span] for span in sorted(groups, reverse=True)]
+
+
+def _by_cause(failures: Sequence[Reading]) -> list[list[Reading]]:
+    """One broken import fails hundreds of series, and should take one line."""
+    groups = defaultdict(list)
+    for reading in failures:
+        groups[reading.commit, reading.note].append(reading)
+    return list(groups.values())
 
 
 def _data_files(history: History, analyses: Sequence[Analysis]) -> Iterator[_DataFile]:

@@ -1,4 +1,4 @@
-"""The gate's outcome for a terminal, as Markdown and as JSON."""
+"""The verdicts on a base and a head, as text for a terminal, as Markdown and as JSON."""
 
 import dataclasses
 import json

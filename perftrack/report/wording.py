@@ -27,8 +27,8 @@ def explanation(change: Change) -> list[str]:
     if change.platform:
         lead = "The platform changed" if change.kind == "platform" else "Measured on another card"
         lines.append(f"{lead}: {', '.join(change.platform)}")
-    if change.drift.witness:
-        moved = f"{change.drift.witness.capitalize()} moved by {percent_change(math.exp(change.drift.size))}"
+    if change.drift.evidence:
+        moved = f"{change.drift.evidence.capitalize()} moved by {percent_change(math.exp(change.drift.size))}"
         left = f", which leaves {percent_change(math.exp(change.own_size))}" if change.own_size else " too"
         lines.append(moved + left)
     if change.same_kernels:

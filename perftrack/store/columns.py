@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from perftrack.measure.records import Kernel
 from perftrack.store.benchmarks import Benchmark, SeriesKey
 from perftrack.store.documents import UnreadableFileError, checking, expect_text
-from perftrack.store.records import Details, Run, Series
 from perftrack.store.results import Result
-from perftrack.store.sidefile import read_details, side_path
+from perftrack.store.sidefile import Details, Run, Series, read_details, side_path
 
 Floats = NDArray[np.floating]
 Integers = NDArray[np.integer]

@@ -23,7 +23,7 @@ class Journal:
         try:
             self._lock.acquire(blocking=False)
         except Timeout:
-            self._path = None  # the same command is still running, and the journal is its own
+            self._path = None  # another run of the same command is still using the journal
             return
         with contextlib.suppress(FileNotFoundError):
             for line in self._path.read_text(encoding="utf-8").splitlines():

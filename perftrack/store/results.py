@@ -21,8 +21,7 @@ from perftrack.store.documents import (
     reading,
     write_json,
 )
-from perftrack.store.records import Details, Status
-from perftrack.store.sidefile import read_details, side_path, write_details
+from perftrack.store.sidefile import Details, Status, read_details, side_path, write_details
 
 _STATS = ("stats_ci_99_a", "stats_ci_99_b", "stats_q_25", "stats_q_75", "stats_number", "stats_repeat")
 _FIELDS = ("result", "params", "version", "started_at", "duration", *_STATS, "samples", "profile")

@@ -1,18 +1,61 @@
-"""The format of the `.perftrack` file beside each of asv's result files."""
+"""The `.perftrack` file beside each of asv's result files: what it holds, and its JSON."""
 
 import dataclasses
 import json
 import math
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from perftrack.files import write_atomic
 from perftrack.measure.records import Ceilings, Identity, Kernel
 from perftrack.store.documents import UnreadableFileError, expect_text, reading
-from perftrack.store.records import Details, Run, Series
 
+Status = Literal["ok", "skipped", "failed"]
 FORMAT = 1
 SUFFIX = ".perftrack"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One invocation of asv on one card."""
+
+    started: str
+    identity: Identity
+    ceilings: Ceilings | None = None
+
+
+@dataclass(slots=True)
+class Series:
+    """What is known about one benchmark at one set of parameters, other than its value."""
+
+    run: str
+    status: Status
+    message: str | None = None
+    """Why it failed or was skipped."""
+    flops: float | None = None
+    bytes_moved: float | None = None
+    matmul_dtype: str | None = None
+    floor_seconds: float | None = None
+    """The time of a copy that moves as many bytes."""
+    peers: dict[str, float] = field(default_factory=dict)
+    """Each peer's value, in the unit of the series."""
+    beside_peers: float | None = None
+    """Our wall time, taken again in turn with the peers'. Only the commit they were measured at has it."""
+    limits: dict[str, float] = field(default_factory=dict)
+    """Seconds of calls that compute something else, and show how far the hardware can go."""
+    unsupported_peers: dict[str, str] = field(default_factory=dict)
+    kernels: list[Kernel] = field(default_factory=list)
+
+
+@dataclass
+class Details:
+    """The contents of one side file."""
+
+    runs: dict[str, Run] = field(default_factory=dict)
+    series: dict[str, Series] = field(default_factory=dict)
+    unfinished: bool = False
+    """A run began this commit and has not ended it."""
 
 
 def side_path(result_path: Path) -> Path:

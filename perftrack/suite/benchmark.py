@@ -47,7 +47,7 @@ def grid(**axes: Iterable[Any]) -> list[Shape]:
 
 @dataclass(frozen=True)
 class Cost:
-    """The least work that a call must do. `matmul_dtype` names the matmul ceiling that binds its FLOPs."""
+    """The least work that a call must do. `matmul_dtype` names the matmul ceiling that limits its FLOPs."""
 
     flops: float
     bytes_moved: float
@@ -74,7 +74,7 @@ def require(module: str, name: str) -> Any:
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile` at its best for one shape, as a peer."""
+    """The function under `torch.compile`, specialized for one shape, for use as a peer."""
     # Past its limit of recompilations, torch would quietly run the function eagerly.
     torch.compiler.reset()
     return torch.compile(function, dynamic=False)
@@ -102,7 +102,7 @@ class KernelBenchmark(DeviceBenchmark, abc.ABC):
     """The shapes that `perftrack bench` measures. If empty, it takes `shapes`."""
     modes: ClassVar[Sequence[Mode]] = ("forward", "step")
     waiting_peers: ClassVar[Sequence[str]] = ()
-    """Peers that wait for the device, and so have a wall time alone. Finding that out takes seconds."""
+    """Peers that synchronize with the device, and so have only a wall time. Detecting it takes seconds."""
     dtype = torch.float16
     tolerance = 0.005
     """The most relative RMS error that an output or a gradient may have."""
@@ -136,7 +136,7 @@ class KernelBenchmark(DeviceBenchmark, abc.ABC):
         return {}
 
     def exact(self, *args: Any) -> Any:
-        """What `track_error` measures from, where `reference` emulates a deliberate loss of precision."""
+        """The baseline of `track_error`. Override it if `reference` emulates a deliberate rounding."""
         return self.reference(*args)
 
     def export(self, row: Row) -> Mapping[str, Any]:

@@ -1,31 +1,89 @@
-"""The peers' values that `asv run` stores beside each series."""
+"""Measures a kernel beside its peers, for `asv run`, `perftrack bench` and benchmarks' own exports."""
 
 import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
+from perftrack.errors import PerftrackError, summarize
+from perftrack.measure.ceilings import copy_call
+from perftrack.measure.device import on_gpu
 from perftrack.measure.memory import peak_bytes
 from perftrack.measure.records import rounded
+from perftrack.measure.timers import WAITS_FOR_DEVICE, Call, Timer, alternate, make_timer
 from perftrack.suite.benchmark import KernelBenchmark
-from perftrack.suite.timing import FLOOR, time_workloads, try_each
-from perftrack.suite.workload import Mode, Workload
+from perftrack.suite.rows import OURS
+from perftrack.suite.workload import Mode, Workload, as_cuda_graph
 
+_Item = TypeVar("_Item")
+_Value = TypeVar("_Value")
+
+FLOOR = "<floor>"
 _BESIDE_PEERS = "<ours>"
 
 
-@dataclass(frozen=True)
-class PeerRequest:
-    """A series whose peers are wanted: its benchmark method, and that method's mode if it has one."""
+def median_times(
+    calls: Mapping[str, Callable[[], object]], count: int | None = None, *, wall: bool = False
+) -> dict[str, float]:
+    """Device or wall seconds of each call, taken in alternation. For a family's own fields in `export`."""
+    return _medians({name: make_timer(Call(call), wall) for name, call in calls.items()}, count)[0]
 
-    method: str
-    mode: Mode | None
+
+def time_workloads(
+    benchmark: KernelBenchmark,
+    workloads: Mapping[str, Workload],
+    mode: Mode,
+    unsupported: dict[str, str],
+    *,
+    wall: bool = False,
+    graph: bool = False,
+    floor: bool = False,
+    count: int | None = None,
+) -> tuple[dict[str, float], int]:
+    """The median of each, taken in alternation, and the number of samples behind it.
+
+    `floor` adds `FLOOR`, a copy of as many bytes as the benchmark declares.
+    """
+
+    def timer(name: str, workload: Workload) -> Timer:
+        if name in benchmark.waiting_peers and on_gpu() and (graph or not wall):
+            raise PerftrackError(WAITS_FOR_DEVICE)
+        call = workload.call(mode, wall)
+        return make_timer(as_cuda_graph(call) if graph else call, wall)
+
+    timers = try_each(workloads, timer, unsupported)
+    if floor:
+        timers[FLOOR] = make_timer(copy_call(int(benchmark.cost_of(mode).bytes_moved)))
+    return _medians(timers, count)
 
 
-def measure_peers(benchmark: KernelBenchmark, requests: Sequence[PeerRequest]) -> list[dict[str, Any]]:
-    """The side-file fields for each request. The benchmark must have made its inputs."""
+def try_each(
+    items: Mapping[str, _Item], measure: Callable[[str, _Item], _Value], unsupported: dict[str, str]
+) -> dict[str, _Value]:
+    """A peer that raises goes into `unsupported` with its reason. An error of our own kernel is raised."""
+    values = {}
+    for name, item in items.items():
+        try:
+            values[name] = measure(name, item)
+        except Exception as error:
+            if name == OURS:
+                raise
+            unsupported[name] = summarize(error)
+    return values
+
+
+def _medians(timers: Mapping[str, Timer], count: int | None) -> tuple[dict[str, float], int]:
+    samples = alternate(timers, count)
+    medians = {name: statistics.median(values) for name, values in samples.items()}
+    return medians, max(map(len, samples.values()), default=0)
+
+
+def measure_peers(
+    benchmark: KernelBenchmark, requests: Sequence[tuple[str, Mode | None]]
+) -> list[dict[str, Any]]:
+    """The side-file fields for each (method, mode). The benchmark must have made its inputs."""
     peers = benchmark.workloads(benchmark.peers())
-    return [_measure(benchmark, peers, request.method, request.mode) for request in requests]
+    return [_measure(benchmark, peers, method, mode) for method, mode in requests]
 
 
 def _measure(
@@ -35,7 +93,7 @@ def _measure(
 
     def times(workloads: dict[str, Workload], **options: Any) -> dict[str, float]:
         assert mode is not None
-        seconds = time_workloads(benchmark, workloads, mode, unsupported, **options).seconds
+        seconds, _ = time_workloads(benchmark, workloads, mode, unsupported, **options)
         return {name: rounded(value) for name, value in seconds.items()}
 
     def times_alone(workloads: dict[str, Workload]) -> dict[str, float]:

@@ -26,7 +26,7 @@ class Workload:
         }
 
     def call(self, mode: Mode, wall: bool = False) -> Call:
-        """A forward is inference, except for wall time, of which recording the graph is a large part."""
+        """A forward runs without autograd, except for wall time, where recording the graph matters."""
         forward = functools.partial(self._function, *self._inputs)
         if mode == "forward":
             return Call(forward if wall else torch.no_grad()(forward))

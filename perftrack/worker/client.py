@@ -88,18 +88,19 @@ def _zygote(variables: Mapping[str, str]) -> _Zygote:
 class Worker:
     """A process that imports the project from one checkout. It starts, and restarts, when it is called.
 
-    `variables` are set before torch is imported, and cost a zygote of their own; `labels` are set after.
+    Environment `variables` are set before torch is imported, and so need a zygote of their own.
+    `late_variables` are set after.
     """
 
     def __init__(
         self,
         checkout: Checkout | None = None,
         variables: Mapping[str, str] | None = None,
-        labels: Mapping[str, str] | None = None,
+        late_variables: Mapping[str, str] | None = None,
     ) -> None:
         self._checkout = checkout
         self._variables = dict(variables or {})
-        self._labels = dict(labels or {})
+        self._late_variables = dict(late_variables or {})
         self._connection: Connection | None = None
         self.output = ""
         """What the last call printed."""
@@ -127,7 +128,9 @@ class Worker:
         self.output = self._log.read().decode(errors="replace")
         if reply is None:
             status = self.close()
-            raise WorkerError(_death(status) if answered else f"timed out after {timeout:g} s", not answered)
+            raise WorkerError(
+                _describe_exit(status) if answered else f"timed out after {timeout:g} s", not answered
+            )
         if reply.needs_restart:
             self.close()
         if reply.error is not None:
@@ -156,7 +159,7 @@ class Worker:
         self._kill = functools.partial(zygote.kill, pid)
         # Output goes to a file, where it survives a crash and cannot fill a pipe.
         self._log = tempfile.NamedTemporaryFile(prefix="perftrack-", buffering=0)  # noqa: SIM115
-        self._connection.send((self._log.name, self._checkout, self._labels))
+        self._connection.send((self._log.name, self._checkout, self._late_variables))
         return self._connection
 
 
@@ -167,5 +170,5 @@ def identify_device() -> Identity:
     return identity
 
 
-def _death(status: int) -> str:
+def _describe_exit(status: int) -> str:
     return f"crashed with {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"

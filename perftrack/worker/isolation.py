@@ -40,7 +40,7 @@ _active: Checkout | None = None
 
 
 def activate(checkout: Checkout) -> None:
-    """perftrack itself is imported by now, so the timer stays the same whatever the checkout holds."""
+    """Import from the checkout from now on. perftrack is imported already, so no commit replaces it."""
     global _active
     if _active != checkout:
         _active = checkout

@@ -15,6 +15,6 @@ def die_with_parent() -> None:
 
 
 def die_with_asv() -> None:
-    """For the processes that asv starts itself. Their own children are theirs to manage."""
+    """Applies only to a process that asv started directly, and not to that process's children."""
     if os.environ.get(PARENT_VARIABLE) == str(os.getppid()):
         die_with_parent()

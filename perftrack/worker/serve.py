@@ -1,4 +1,4 @@
-"""A worker's loop: call what the parent names, and answer."""
+"""A worker's loop: call each function that the parent names, and send back the outcome."""
 
 import faulthandler
 import os
@@ -18,7 +18,6 @@ class Reply:
     value: Any = None
     error: str | None = None
     needs_restart: bool = False
-    """The process can no longer be trusted."""
     wrong_package: bool = False
 
 

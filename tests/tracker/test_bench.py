@@ -9,7 +9,7 @@ from benchmarks.modulate import LayerNormModulate, Modulate
 from perftrack import Shape
 from perftrack.commands.bench import options, output
 from perftrack.errors import PerftrackError
-from perftrack.suite.peers import PeerRequest, measure_peers
+from perftrack.suite.peers import measure_peers
 
 
 def plan(*arguments, family="modulate"):
@@ -88,11 +88,11 @@ def test_a_peer_that_waits_gets_a_wall_time_and_no_device_time(monkeypatch):
         def peers(self):
             return {"eager": self.reference}
 
-    monkeypatch.setattr("perftrack.suite.timing.on_gpu", lambda: True)
+    monkeypatch.setattr("perftrack.suite.peers.on_gpu", lambda: True)
     benchmark = Waiting()
     benchmark.make_inputs(Shape(batch=1, tokens=4, dim=8))
     methods = ("time_forward", "time_wall_forward", "peakmem_forward")
-    device, wall, peak = measure_peers(benchmark, [PeerRequest(method, "forward") for method in methods])
+    device, wall, peak = measure_peers(benchmark, [(method, "forward") for method in methods])
     assert device["peers"] == {} and "waits for the device" in device["unsupported_peers"]["eager"]
     assert wall["peers"]["eager"] > 0 and peak["peers"]["eager"] > 0
 
@@ -110,7 +110,7 @@ def test_wall_times_of_peers_are_taken_in_turn_with_ours(broken):
 
     benchmark = Logged()
     benchmark.make_inputs(Shape(batch=1, tokens=4, dim=8))
-    (found,) = measure_peers(benchmark, [PeerRequest("time_wall_forward", "forward")])
+    (found,) = measure_peers(benchmark, [("time_wall_forward", "forward")])
     assert (list(found["peers"]), list(found["unsupported_peers"])) == (["eager"], ["refusing"])
     assert (found["beside_peers"] is None) == broken
     assert broken or len(list(itertools.groupby(calls))) > 9

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from perftrack.commands.init import render
-from perftrack.commands.init.run import WORKFLOW, run_init
+from perftrack.commands.init.run import WORKFLOW, run_init, workflow_text
 from perftrack.errors import PerftrackError
 from perftrack.project.git import Repository
 from tests.tracker.toy import Repo
@@ -120,7 +119,7 @@ def test_this_repositorys_workflow_is_the_template_with_its_own_install_step():
     own = (ROOT / WORKFLOW).read_text()
     start = own.index("      - name: Install the package")
     install = own[start : own.index("      # HEAD is", start)]
-    assert own == render.workflow("main", "asv.conf.json", "results", install)
+    assert own == workflow_text("main", "asv.conf.json", "results", install)
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")

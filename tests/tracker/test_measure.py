@@ -16,8 +16,7 @@ from perftrack.measure.memory import peak_bytes
 from perftrack.measure.records import Identity, Kernel
 from perftrack.measure.timers import Call, median_time
 from perftrack.measure.trace import device_events, trace_kernels
-from perftrack.store.records import Details, Run, Series
-from perftrack.store.sidefile import read_details, write_details
+from perftrack.store.sidefile import Details, Run, Series, read_details, write_details
 from perftrack.suite.workload import Workload, as_cuda_graph
 
 

@@ -18,9 +18,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from perftrack.commands.sweep.backlog import Backlog, Task, coarse_to_fine
 from perftrack.commands.sweep.cluster import import_ray
-from perftrack.commands.sweep.plan import SweepPlan
+from perftrack.commands.sweep.plan import Backlog, SweepPlan, Task, coarse_to_fine
 from perftrack.errors import PerftrackError
 from perftrack.project.archive import unpack
 from perftrack.project.project import Project

@@ -1,5 +1,6 @@
 """Turns a family's name and `key=value` arguments into the cases to measure."""
 
+import configparser
 import inspect
 import itertools
 from collections.abc import Sequence
@@ -17,16 +18,6 @@ _DTYPES = {
     **dict.fromkeys(("fp16", "float16"), torch.float16),
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
     **dict.fromkeys(("fp32", "float32"), torch.float32),
-}
-_BOOLEANS = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
 }
 _COMMON_KEYS = ("kernel", "dtype", "mode", "timer", "graph", "peers", "repeat", "errors")
 
@@ -109,13 +100,14 @@ def _one_of(what: str, values: list[str], valid: Sequence[str]) -> list[str]:
 def _single(given: dict[str, list[str]], key: str, default: Any) -> Any:
     if len(given.get(key, ())) > 1:
         raise PerftrackError(f"{key} takes one value.")
-    return _like(default, key, given[key][0]) if key in given else default
+    return _parse_like(default, key, given[key][0]) if key in given else default
 
 
-def _like(example: Any, key: str, text: str) -> Any:
+def _parse_like(example: Any, key: str, text: str) -> Any:
+    """The text as a value of the example's type."""
     try:
         if isinstance(example, bool):
-            return _BOOLEANS[text.lower()]
+            return configparser.ConfigParser.BOOLEAN_STATES[text.lower()]
         value = type(example)(text) if isinstance(example, int | float) else text
     except (KeyError, ValueError):
         wanted = {bool: "true or false", int: "a whole number", float: "a number"}[type(example)]
@@ -135,7 +127,11 @@ def _sizes_of(cls: type[KernelBenchmark]) -> dict[str, Any]:
 def _shapes_of(cls: type[KernelBenchmark], given: dict[str, list[str]]) -> list[Shape]:
     """The grid, with each given key's values in place of its own."""
     examples = _sizes_of(cls)
-    axes = {key: [_like(examples[key], key, text) for text in given[key]] for key in given if key in examples}
+    axes = {
+        key: [_parse_like(examples[key], key, text) for text in given[key]]
+        for key in given
+        if key in examples
+    }
     starts = (cls.full_grid or cls.shapes) if on_gpu() else [shape for shape in cls.shapes if shape.small]
     shapes = (
         Shape(**{**start, **dict(zip(axes, values, strict=True))})

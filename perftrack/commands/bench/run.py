@@ -1,4 +1,4 @@
-"""The `bench` command."""
+"""Measures each case of a plan, and prints and exports its rows."""
 
 import contextlib
 import tempfile
@@ -9,18 +9,22 @@ from typing import Any
 from perftrack.asv_plugin.checkouts import build_environment
 from perftrack.asv_plugin.worker_calls import kernel_classes
 from perftrack.commands.bench import output
-from perftrack.commands.bench.measure import measure_case
-from perftrack.commands.bench.options import make_plan
+from perftrack.commands.bench.options import Case, Plan, make_plan
 from perftrack.commands.progress import messages, with_progress
 from perftrack.errors import PerftrackError, ToleranceError, summarize
 from perftrack.files import write_atomic
 from perftrack.measure.ceilings import measure_ceilings
-from perftrack.measure.device import identify
+from perftrack.measure.device import identify, on_gpu
+from perftrack.measure.memory import peak_bytes
+from perftrack.measure.records import Ceilings
 from perftrack.measure.state import clean_slate, load_compiler
 from perftrack.project.build import has_steps
 from perftrack.project.layout import source_roots
 from perftrack.project.project import Project
-from perftrack.suite.rows import Row
+from perftrack.suite.benchmark import KernelBenchmark
+from perftrack.suite.peers import FLOOR, time_workloads, try_each
+from perftrack.suite.rows import OURS, Row
+from perftrack.suite.workload import Mode, Workload
 from perftrack.worker import isolation
 from perftrack.worker.isolation import Checkout
 
@@ -59,7 +63,7 @@ def _run_cases(
     for case in with_progress(plan.cases, f"Measuring {family}"):
         try:
             with clean_slate():
-                for row, record in measure_case(case, plan, ceilings):
+                for row, record in _measure_case(case, plan, ceilings):
                     print(*output.row_lines(row, plan.show_errors), sep="\n", flush=True)
                     rows.append(row)
                     records.append(record)
@@ -76,3 +80,48 @@ def _run_cases(
     for line in output.summary_lines(rows):
         print(line)
     return passed
+
+
+def _measure_case(case: Case, plan: Plan, ceilings: Ceilings) -> Iterator[tuple[Row, Mapping[str, Any]]]:
+    """Check the result, then yield each mode's row and the record to export for it."""
+    benchmark = case.benchmark()
+    benchmark.dtype = case.dtype
+    benchmark.make_inputs(case.shape)
+    benchmark.workload = Workload(benchmark.kernel(), benchmark.arguments)
+    errors = benchmark.checked_errors(case.modes)
+    peers = {} if plan.peers == [] else {**benchmark.peers(), **benchmark.limits()}
+    for name in set(plan.peers or ()) - set(peers):
+        raise PerftrackError(f"Unknown peer '{name}'. The valid ones are: {', '.join(peers)}, none.")
+    chosen = {name: peers[name] for name in plan.peers or peers}
+    workloads = {OURS: benchmark.workload} | benchmark.workloads(chosen)
+    for mode in case.modes:
+        row = _measure_mode(benchmark, workloads, mode, plan, ceilings)
+        row.errors = errors
+        yield row, benchmark.export(row)
+
+
+def _measure_mode(
+    benchmark: KernelBenchmark, workloads: dict[str, Workload], mode: Mode, plan: Plan, ceilings: Ceilings
+) -> Row:
+    unsupported: dict[str, str] = {}
+    peaks = try_each(workloads, lambda _, workload: peak_bytes(workload.call(mode, plan.wall)), unsupported)
+    runnable = {name: workloads[name] for name in peaks}
+    options = {"wall": plan.wall, "graph": plan.graph, "floor": not plan.wall}
+    seconds, samples = time_workloads(benchmark, runnable, mode, unsupported, count=plan.repeat, **options)
+    cost = benchmark.cost_of(mode)
+    return Row(
+        benchmark=type(benchmark).__name__,
+        shape=dict(benchmark.shape),
+        dtype=str(benchmark.dtype).removeprefix("torch."),
+        mode=mode,
+        timer="wall" if plan.wall or not on_gpu() else "device",
+        cuda_graph=plan.graph,
+        repeat=samples,
+        flops=cost.flops,
+        bytes_moved=cost.bytes_moved,
+        least_seconds=ceilings.least_seconds(cost.flops, cost.bytes_moved, cost.matmul_dtype),
+        floor_seconds=seconds.pop(FLOOR, None),
+        seconds=seconds,
+        peak_bytes=peaks,
+        unsupported=unsupported,
+    )

@@ -14,7 +14,7 @@ from perftrack.commands.gate.run import run_gate
 from perftrack.commands.progress import with_progress
 from perftrack.errors import PerftrackError
 from perftrack.judge.kinds import timing_threshold
-from perftrack.project.config import ENVIRONMENT_TYPE, PLUGIN
+from perftrack.project.config import minimal_settings
 from perftrack.project.git import Repository
 from perftrack.project.project import Project
 from perftrack.store.results import load, result_paths
@@ -22,16 +22,8 @@ from perftrack.text import quantity
 from perftrack.worker.client import Worker, identify_device
 
 _COMPARED = r"\.(Unchanged|UnchangedWall|Planted)\."
-# Every planted series, and one unchanged series in five: asv's false alarms need no more to show.
+# Every planted series, and one unchanged series in five, which is enough to show asv's false alarms.
 _COMPARED_BY_ASV = r"\.Planted\.|\.Unchanged(Wall)?\..*[05]\)"
-_CONFIG = {
-    "version": 1,
-    "project": "planted",
-    "repo": ".",
-    "branches": ["main"],
-    "plugins": [PLUGIN],
-    "environment_type": ENVIRONMENT_TYPE,
-}
 _SUITE = """
 from perftrack.commands.calibrate.suite import Planted
 from perftrack.commands.calibrate.suite import StockOverhead
@@ -74,7 +66,7 @@ def _make_project(folder: Path, *rows_by_commit: tuple[int, ...]) -> None:
     (folder / "benchmarks").mkdir()
     (folder / "benchmarks" / "__init__.py").touch()
     (folder / "benchmarks" / "suite.py").write_text(_SUITE)
-    (folder / "asv.conf.json").write_text(json.dumps(_CONFIG))
+    (folder / "asv.conf.json").write_text(json.dumps(minimal_settings("planted", "main")))
     subprocess.run(["git", "init", "--quiet", "--initial-branch=main", folder], check=True)
     repository = Repository(folder)
     author = ("-c", "user.name=perftrack", "-c", "user.email=perftrack@invalid", "-c", "commit.gpgsign=false")

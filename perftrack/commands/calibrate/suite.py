@@ -120,7 +120,7 @@ class Planted(DeviceBenchmark):
 
 
 class _Tiny:
-    """So little work that a series' whole duration is overhead. `time_a_first` pays for starting up."""
+    """So little work that a series' duration is all overhead. `time_a_first` absorbs the start-up cost."""
 
     rounds = 1
     warmup_time = 0

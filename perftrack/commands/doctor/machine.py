@@ -1,4 +1,4 @@
-"""Judges facts about a machine. Nothing here touches one."""
+"""Turns facts about a machine into findings. These functions are pure."""
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from perftrack.measure.nvml import BUSY_PERCENT, CardState, CardUser, Driver
 from perftrack.text import quantity
 
 SUPPORTED = {"torch": ">=2.11", "triton": ">=3.6", "asv": ">=0.6.6,<0.7", "asv_runner": ">=0.3.2,<0.4"}
-_OLDEST_CAPABILITY = (8, 0)  # Triton's
+_OLDEST_CAPABILITY = (8, 0)  # the oldest that Triton supports
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def check_driver(view: TorchView, driver: Driver) -> Finding:
         advice = "Reboot if the driver was updated. Start a container with `--gpus all`. Try nvidia-smi."
         return Finding("warning" if view.uuid else "problem", "driver", f"NVML says: {driver.error}", advice)
     text = f"{driver.version}, for CUDA up to {driver.cuda[0]}.{driver.cuda[1]}"
-    # A card that works all the same has NVIDIA's compatibility package.
+    # If torch can use the card despite an older driver, NVIDIA's compatibility package is installed.
     if view.cuda and view.uuid is None and int(view.cuda.partition(".")[0]) > driver.cuda[0]:
         advice = f"Update the driver, or install a torch built for CUDA {driver.cuda[0]}."
         return Finding("problem", "driver", f"{text}, but torch is built for CUDA {view.cuda}", advice)

@@ -1,4 +1,4 @@
-"""What the doctor asks of a worker. Its own process never starts CUDA, and so is no user of the card."""
+"""Measurements that run in a worker, so that the doctor's own process never shows as a user of the card."""
 
 import importlib
 

@@ -55,7 +55,7 @@ class PairRunner:
                     for worker in pair:
                         self._submit_open(worker, series, checked=True)
                         worker.result(self._timeout(series))
-                        traces.append(worker.call(f"{WORKER_CALLS}:trace", self._timeout(series)))
+                        traces.append(worker.call(f"{WORKER_CALLS}:series.trace", self._timeout(series)))
                     comparison.causes = kernel_changes(*traces)
 
     @contextlib.contextmanager
@@ -125,7 +125,7 @@ class PairRunner:
         for side in turns:
             # If the other side is absent, this one still runs once, to show that it works.
             if getattr(comparison, _SIDES[side]) is None and (comparison.comparable or not samples[side]):
-                pair[side].submit(f"{WORKER_CALLS}:sample", count=4)
+                pair[side].submit(f"{WORKER_CALLS}:series.sample", count=4)
                 taken = attempt(side)
                 if taken == []:
                     absent(side, "skipped")
@@ -136,7 +136,7 @@ class PairRunner:
 
     def _submit_open(self, worker: Worker, series: SeriesKey, checked: bool) -> None:
         place = {"benchmark_dir": self.benchmark_dir, "benchmark_id": series.runner_id}
-        worker.submit(f"{WORKER_CALLS}:open_series", **place, checked=checked)
+        worker.submit(f"{WORKER_CALLS}:series.open", **place, checked=checked)
 
     def _timeout(self, series: SeriesKey) -> float:
         return float(series.benchmark.entry.get("timeout") or self.default_timeout)

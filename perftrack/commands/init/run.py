@@ -2,18 +2,21 @@
 
 import contextlib
 import itertools
+import json
 import os
+import re
 import shlex
+import string
 import tomllib
 from collections.abc import Iterator, Sequence
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from perftrack.commands.init import render
 from perftrack.errors import PerftrackError
 from perftrack.files import write_atomic
 from perftrack.project.build import needs_build
-from perftrack.project.config import CONFIG_NAMES, ENVIRONMENT_TYPE, PLUGIN, find_config
+from perftrack.project.config import CONFIG_NAMES, ENVIRONMENT_TYPE, PLUGIN, find_config, minimal_settings
 from perftrack.project.git import Repository
 from perftrack.project.layout import find_packages, has_package
 from perftrack.project.project import Project
@@ -30,7 +33,7 @@ def run_init(packages: Sequence[str], branch: str | None, workflow: bool) -> Ite
     path = _existing_config(repository)
     if path is None:
         path = repository.root / CONFIG_NAMES[0]
-        yield _create(path, render.config(_settings(repository, packages, branch)))
+        yield _create(path, _config_text(_settings(repository, packages, branch)))
     else:
         yield f"Kept {_shown(path)}" + (
             ", so --package and --branch do nothing" if packages or branch else ""
@@ -67,14 +70,8 @@ def _settings(repository: Repository, packages: Sequence[str], branch: str | Non
     branch = branch or repository.default_branch() or repository.current_branch()
     if branch is None:
         raise PerftrackError("Cannot tell which is the main branch. Name it with --branch.")
-    settings = {
-        "version": 1,
-        "project": name,
-        "repo": ".",
-        "branches": [branch],
-        "plugins": [PLUGIN],
-        "environment_type": ENVIRONMENT_TYPE,
-        # asv imports every file of the first folder, and deletes the last.
+    settings = minimal_settings(name, branch) | {
+        # These must be unused: asv imports every file in benchmark_dir, and replaces html_dir.
         "benchmark_dir": _unused(root, "benchmarks"),
         "env_dir": ".asv/env",
         "results_dir": _unused(root, "results"),
@@ -109,7 +106,7 @@ def _create_example(project: Project) -> Iterator[str]:
         yield f"Kept the benchmarks in {_shown(folder)}"
         return
     yield _create(folder / "__init__.py", "")
-    yield _create(folder / "example.py", render.example(project.packages[0]))
+    yield _create(folder / "example.py", _example_text(project.packages[0]))
 
 
 def _ignore_generated(project: Project, repository: Repository) -> Iterator[str]:
@@ -128,7 +125,7 @@ def _ignore_generated(project: Project, repository: Repository) -> Iterator[str]
 
 def _workflow(project: Project, repository: Repository) -> str:
     paths = [os.path.relpath(path, repository.root) for path in (project.file.path, project.results_dir)]
-    return render.workflow(project.main_branch, *paths)
+    return workflow_text(project.main_branch, *paths)
 
 
 def _summary(project: Project, repository: Repository) -> Iterator[str]:
@@ -156,3 +153,29 @@ def _create(path: Path, text: str) -> str:
 
 def _shown(path: Path) -> str:
     return os.path.relpath(path)
+
+
+class _Template(string.Template):
+    delimiter = "%"  # a workflow is full of dollars and braces
+
+
+def _config_text(settings: dict[str, Any]) -> str:
+    lines = [f"    {json.dumps(key)}: {json.dumps(value)}" for key, value in settings.items()]
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _example_text(package: str) -> str:
+    return _Template(_template("example.py.txt")).substitute(package=package)
+
+
+def workflow_text(branch: str, config_path: str, results_dir: str, setup: str | None = None) -> str:
+    """The paths start at the repository's root. `setup` is the steps that put perftrack on the PATH."""
+    literal_branch = re.sub(r"([+!])", r"\\\1", branch)  # GitHub reads it as a pattern
+    values = {"branch": literal_branch, "config": config_path, "results": results_dir}
+    quoted = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items()}
+    steps = setup or _template("workflow-setup.yml")
+    return _Template(_template("workflow.yml")).substitute(quoted, setup=steps.rstrip("\n"))
+
+
+def _template(name: str) -> str:
+    return resources.files(__package__).joinpath("templates", name).read_text(encoding="utf-8")
