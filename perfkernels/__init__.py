@@ -1,12 +1,13 @@
 """Fast Triton kernels for transformers."""
 
+import sys
+
 from perfkernels import nn
-from perfkernels._runtime.backend import force_portable
+from perfkernels._runtime.target import force_portable
 from perfkernels.activation.ops import gelu
 from perfkernels.linear_attention.ops import relu_linear_attention
-from perfkernels.modulate.ops import fused_modulate, layer_norm_modulate
-from perfkernels.nn.conversion import convert
-from perfkernels.norm.ops import layer_norm
+from perfkernels.models.conversion import convert
+from perfkernels.norm.ops import fused_modulate, layer_norm, layer_norm_modulate
 from perfkernels.quantize.ops import (
     dequantize_rowwise,
     quantize_columnwise_and_transpose,
@@ -17,6 +18,7 @@ from perfkernels.quantize.ops import (
 from perfkernels.ragged_attention.ops import ragged_attention
 from perfkernels.switchback.ops import int8_matmul_mixed_dequantize, int8_matmul_rowwise_dequantize
 
+__version__ = "0.2.0"
 __all__ = [
     "convert",
     "dequantize_rowwise",
@@ -35,3 +37,14 @@ __all__ = [
     "ragged_attention",
     "relu_linear_attention",
 ]
+
+# Programs and pickles may name these modules where an earlier release had them.
+for _old, _new in {
+    "modulate": "norm",
+    "modulate.ops": "norm.ops",
+    "modulate.reference": "norm.reference",
+    "nn.conversion": "models.conversion",
+}.items():
+    _parent, _, _name = f"{__name__}.{_old}".rpartition(".")
+    sys.modules[f"{_parent}.{_name}"] = sys.modules[f"{__name__}.{_new}"]
+    setattr(sys.modules[_parent], _name, sys.modules[f"{__name__}.{_new}"])

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 USE = """
 import sys
 sys.path.insert(0, sys.argv[1])
-import torch, perfkernels, perftrack.commands.cli as cli, perfkernels.modulate._kernels as kernels
+import torch, perfkernels, perftrack.commands.cli as cli, perfkernels.norm._kernels as kernels
 assert all(module.__file__.startswith(sys.argv[1]) for module in (perfkernels, cli, kernels))
 print(perfkernels.fused_modulate(torch.ones(1, 1, 1), torch.ones(1, 1), torch.ones(1, 1)).item())
 """
@@ -25,7 +25,7 @@ sys.modules["triton"] = None
 import torch, perfkernels, perftrack, benchmarks
 for package in (perfkernels, perftrack, benchmarks):
     for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
-        if "_kernels" not in module.name:
+        if "_kernels" not in module.name and "._device." not in module.name:
             importlib.import_module(module.name)
 assert not torch.cuda.is_initialized()
 arguments = torch.ones(1, 1, 2), torch.ones(1, 2), torch.ones(1, 2)

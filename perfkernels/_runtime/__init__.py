@@ -1,1 +1,1 @@
-"""What every kernel family shares: backend choice, argument checks and launching."""
+"""The host side that every kernel family shares: ops, targets, launches and argument checks."""

@@ -1,13 +1,16 @@
-"""A kernel launch with everything but its tensors worked out."""
+"""A kernel launch with everything but its tensors worked out, and the arithmetic of grids and strides."""
 
 import math
+import pkgutil
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
-_Setting = TypeVar("_Setting")
+from perfkernels._runtime import compat
+
+_binaries: dict[tuple[Any, ...], dict[tuple[Any, ...], compat.DirectLaunch]] = defaultdict(dict)
 
 
 def ceil_div(size: int, block: int) -> int:
@@ -27,8 +30,8 @@ def reciprocal(divisor: int) -> tuple[int, int]:
 def common_alignment(*counts: int) -> int:
     """The largest power of two up to 16 that divides all these element counts.
 
-    Kernels take it as a constant, and strides in units of it. Triton can then vectorize, yet it sees no
-    stride whose divisibility changes with the batch size or length, and would make it compile anew.
+    Kernels take it as a constant, and their strides in units of it. That tells Triton that it can vectorize.
+    If Triton specialized on the strides instead, a new batch size or length could make it compile again.
     """
     return math.gcd(16, *counts)
 
@@ -38,36 +41,46 @@ def unit_stride(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def for_width(settings: dict[int, _Setting], width: int) -> _Setting:
-    """The entry with the smallest key that is at least `width`."""
-    return settings[min(widest for widest in settings if width <= widest)]
-
-
 class Launch:
-    """The kernel's parameters are its tensors, then `scalars`, then `constants`.
+    """A kernel's first parameters are tensors, which each call passes. The rest are given here, by name.
 
-    `kernel[grid](...)` works out anew on every call which binary fits its arguments. Here the binary is
-    looked up by the tensors' dtypes alone, so integer scalars must be typed and not specialized.
+    `kernel` is "MODULE:FUNCTION" within this package. Arguments that it does not take are ignored, so that
+    related kernels can share them. Constants have upper-case names. A kernel whose constant PDL is true must
+    call `gdc_wait` before it touches memory. `descriptors` gives the block shape and the element size of each
+    tensor that the kernel takes as a TMA descriptor.
 
-    A kernel with a true constant EARLY is set up while the kernel before it drains, and must call
-    `gdc_wait` before it touches memory.
+    On every call, Triton's `kernel[grid](...)` works out which binary fits all the arguments. We look it up
+    by the tensors' dtypes alone, so integer parameters must be typed and marked `do_not_specialize`.
     """
 
     def __init__(
-        self, kernel: Any, programs: int, scalars: tuple[int | float, ...], warps: int, **constants: Any
+        self,
+        kernel: str,
+        programs: int,
+        warps: int,
+        descriptors: Mapping[str, tuple[Sequence[int], int]] | None = None,
+        max_registers: int | None = None,
+        **arguments: Any,
     ) -> None:
-        self.kernel = kernel
-        self.programs = programs
-        self.options = {"num_warps": warps, "launch_pdl": constants.get("EARLY", False)}
-        values = [constants[name] for name in kernel.arg_names[len(kernel.arg_names) - len(constants) :]]
-        self.fixed_arguments = (*scalars, *values)
-        self.descriptors: dict[int, Callable[[torch.Tensor], Any]] = {}
-        """By position: wraps a tensor that the kernel takes as a TMA descriptor."""
-        self._binaries = _binaries[kernel.fn, warps, *values]
+        self.kernel, self.programs = _import_kernel(kernel), programs
+        names = self.kernel.arg_names
+        fixed_names = names[next(index for index, name in enumerate(names) if name in arguments) :]
+        self.fixed_arguments = tuple(arguments[name] for name in fixed_names)
+        self.options = {"num_warps": warps}
+        if "PDL" in names and arguments["PDL"]:
+            self.options["launch_pdl"] = True
+        if max_registers:
+            self.options["maxnreg"] = max_registers
+        self._describers = {
+            names.index(name): compat.tma_describer(*block)
+            for name, block in (descriptors or {}).items()
+            if name in names
+        }
+        constants = [arguments[name] for name in fixed_names if name.isupper()]
+        self._binaries = _binaries[kernel, *self.options.items(), *constants]
 
     def arguments(self, tensors: Sequence[Any]) -> list[Any]:
-        described = (self.descriptors[i](t) if i in self.descriptors else t for i, t in enumerate(tensors))
-        return [*described, *self.fixed_arguments]
+        return [*self._described(tensors, list(tensors)), *self.fixed_arguments]
 
     def __call__(self, *tensors: Any) -> None:
         device = tensors[0].get_device()
@@ -85,27 +98,27 @@ class Launch:
                 addresses.append(address)
         aligned = address_bits % 16 == 0
         known = self._binaries.get(tuple(key))
-        # A profiler's launch hooks are called by Triton's own path.
-        if known and aligned and not known.hooks.calls and device == torch._C._cuda_getDevice():
-            for position in self.descriptors:
-                addresses[position] = self.descriptors[position](tensors[position])
-            stream = torch._C._cuda_getCurrentRawStream(device)
+        # Only Triton's own path calls a profiler's launch hooks.
+        if known and aligned and not known.hooks.calls and device == compat.current_device():
+            if self._describers:
+                self._described(tensors, addresses)
+            stream = compat.current_stream(device)
             known.run(self.programs, 1, 1, stream, *known.header, *addresses, *self.fixed_arguments)
             return
         with torch.cuda.device_of(tensors[0]):
             binary = self.kernel[(self.programs,)](*self.arguments(tensors), **self.options)
-        if aligned and device >= 0 and not known and (direct := _direct_entry(binary)):
+        if aligned and device >= 0 and not known and (direct := compat.direct_launch(binary)):
             self._binaries[tuple(key)] = direct
 
-    def for_repeats(self) -> Callable[..., None]:
-        """For calls that all pass the same dtypes on the same device. It looks their binary up once."""
-        assert not self.descriptors
+    def for_one_signature(self) -> Callable[..., None]:
+        """For calls that all pass the same dtypes on the same device. One lookup saves 1 to 2 µs a call."""
+        assert not self._describers
         programs, fixed_arguments = self.programs, self.fixed_arguments
         known, device = None, -1
 
         def launch(*tensors: Any) -> None:
             nonlocal known, device
-            if known and not known.hooks.calls and device == torch._C._cuda_getDevice():
+            if known and not known.hooks.calls and device == compat.current_device():
                 addresses = []
                 for tensor in tensors:
                     address = None if tensor is None else tensor.data_ptr()
@@ -113,7 +126,7 @@ class Launch:
                         break
                     addresses.append(address)
                 else:
-                    stream = torch._C._cuda_getCurrentRawStream(device)
+                    stream = compat.current_stream(device)
                     known.run(programs, 1, 1, stream, *known.header, *addresses, *fixed_arguments)
                     return
             self(*tensors)
@@ -122,28 +135,20 @@ class Launch:
 
         return launch
 
-
-class _DirectEntry(NamedTuple):
-    run: Callable[..., None]
-    header: tuple[Any, ...]
-    hooks: Any
-
-
-_binaries: dict[tuple[Any, ...], dict[tuple[Any, ...], _DirectEntry]] = defaultdict(dict)
-# The launcher's arguments are internal to Triton. Other versions take the public, slower path.
-_KNOWN_LAUNCHERS = ("3.6.", "3.7.")
+    def _described(self, tensors: Sequence[Any], values: list[Any]) -> list[Any]:
+        for position, describe in self._describers.items():
+            if tensors[position] is not None:
+                values[position] = describe(tensors[position])
+        return values
 
 
-def _direct_entry(binary: Any) -> _DirectEntry | None:
-    import triton
-
-    if not triton.__version__.startswith(_KNOWN_LAUNCHERS) or binary is None:
-        return None
-    launcher, hooks = binary.run, triton.knobs.runtime.launch_enter_hook
-    metadata = binary.packed_metadata, None, None, None
-    if triton.__version__.startswith("3.6.") and not (
-        launcher.global_scratch_size or launcher.profile_scratch_size
-    ):  # all that its Python wrapper adds is scratch memory
-        flags = launcher.launch_cooperative_grid, launcher.launch_pdl, None, None
-        return _DirectEntry(launcher.launch, (binary.function, *flags, *metadata), hooks)
-    return _DirectEntry(launcher, (binary.function, *metadata), hooks)
+def _import_kernel(name: str) -> Any:
+    """Triton is imported for the first launch, so that everything else works without it."""
+    try:
+        return pkgutil.resolve_name(f"perfkernels.{name}")
+    except ImportError as error:
+        if not (error.name or "").startswith("triton"):
+            raise
+        raise ImportError(
+            f"perfkernels needs Triton to run on a GPU: pip install 'triton>=3.6' ({error})", name=error.name
+        ) from error

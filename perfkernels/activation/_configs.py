@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from perfkernels._runtime.backend import Target
-from perfkernels._runtime.launch import for_width
-from perfkernels.quantize._configs import Chunks, portable_chunks
+from perfkernels._device.host import Chunks, portable_chunks
+from perfkernels._runtime.target import HOPPER, for_width, table
 
 
 class Block(NamedTuple):
@@ -12,8 +11,8 @@ class Block(NamedTuple):
     warps: int
 
 
-# Each entry serves the widths up to its key. A program stays for its column sums, and needs stages to keep
-# loads in flight.
+# Each entry serves the widths up to its key. For the column sums a program loops over many rows, and needs
+# stages to keep loads in flight.
 _HOPPER_BACKWARD = {4096: Chunks(8, 4, 1), 6144: Chunks(16, 4, 1), 8192: Chunks(16, 3, 1)}
 
 
@@ -21,7 +20,8 @@ def block() -> Block:
     return Block(1024, 4)
 
 
-def row_chunks(target: Target, dim: int, backward: bool) -> Chunks:
-    if target.hopper and backward and 3072 <= dim <= 8192:
-        return for_width(_HOPPER_BACKWARD, dim)
-    return portable_chunks(dim, sum_columns=backward)
+def _hopper_chunks(dim: int, backward: bool) -> Chunks | None:
+    return for_width(_HOPPER_BACKWARD, dim) if backward and dim >= 3072 else None
+
+
+row_chunks = table({HOPPER: _hopper_chunks}, default=portable_chunks)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from perfkernels.quantize._kernels_fused import (
+from perfkernels._device.rows import (
     add_chunks,
     chunks_absmax,
     load_chunks,
@@ -20,7 +20,7 @@ CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 
 @triton.jit
 def _normal_tail(a):
-    """Φ(-a), for 16-bit results. With `erf`, they would be bound by arithmetic and not by memory.
+    """Φ(-a), for 16-bit results. `erf` would make those kernels compute-bound.
 
     A minimax fit of log2 Φ(-a): the relative error is under 3e-6 up to 3.7, and under 3e-5 up to 5.
     """
@@ -43,22 +43,22 @@ def _value_and_slope(x, TANH: tl.constexpr):
         odds = tl.exp2(x * (-LINEAR * LOG2_E - CUBIC * LOG2_E * square))
         if FULL_PRECISION:
             gate = 1 / (1 + odds)
-            rest = tl.where(x > 0, odds * gate, 1 - gate)
+            complement = tl.where(x > 0, odds * gate, 1 - gate)
         else:
             root = tl.rsqrt(1 + odds)  # one instruction, where a division takes several
             gate = root * root
-            rest = 1 - gate
-        return x * gate, gate + x * gate * rest * (LINEAR + 3 * CUBIC * square)
+            complement = 1 - gate
+        return x * gate, gate + x * gate * complement * (LINEAR + 3 * CUBIC * square)
     else:
-        bump = x * 0.3989422804014327 * tl.exp2(x * x * (-0.5 * LOG2_E))
+        x_density = x * 0.3989422804014327 * tl.exp2(x * x * (-0.5 * LOG2_E))
         if FULL_PRECISION:
             gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-            return x * gate, gate + bump
+            return x * gate, gate + x_density
         else:
             magnitude = tl.minimum(tl.abs(x), 14.0)
             tail = _normal_tail(magnitude)
             value = tl.maximum(x, 0.0, tl.PropagateNan.ALL) - magnitude * tail
-            return value, tl.where(x > 0, 1 - tail, tail) + bump
+            return value, tl.where(x > 0, 1 - tail, tail) + x_density
 
 
 @triton.jit(do_not_specialize=["size"])
@@ -66,7 +66,7 @@ def gelu_elements(x_ptr, dy_ptr, out_ptr, size: tl.int64, TANH: tl.constexpr, BL
     """One program owns one block: it reads it of x and dy, and writes it of the output."""
     start = tl.program_id(0).to(tl.int64) * BLOCK
     offsets = start + tl.arange(0, BLOCK)
-    # Only the last block has a mask, which would keep a size of unknown alignment from vectorizing.
+    # Only the last block is masked, since a mask by a size of unknown alignment prevents vectorized loads.
     if start + BLOCK <= size:
         _gelu_block(x_ptr, dy_ptr, out_ptr, offsets, None, TANH)
     else:
@@ -85,12 +85,12 @@ def _gelu_block(x_ptr, dy_ptr, out_ptr, offsets, inside, TANH: tl.constexpr):
 def gelu_quantize_rows(
     x_ptr, dy_ptr, out_ptr, codes_ptr, state_ptr, partials_ptr, rows: tl.int32,
     TANH: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, PER_THREAD: tl.constexpr,
-    STAGES: tl.constexpr, CODES_ROW: tl.constexpr,
+    STAGES: tl.constexpr, CODES_STRIDE: tl.constexpr,
 ):  # fmt: skip
     """One program owns every n-th row. It reads x and dy once, and writes the codes and the state.
 
-    With `out_ptr` it writes the values too, and with `partials_ptr` its share of each column's sum. A row's
-    codes may take the place of its x.
+    With `out_ptr` it writes the values too, and with `partials_ptr` a partial sum of each column. A row's
+    codes may overwrite its x.
     """
     sums = zero_chunks(DIM, CHUNK)
     for row in tl.range(tl.program_id(0), rows, tl.num_programs(0), num_stages=STAGES):
@@ -105,7 +105,7 @@ def gelu_quantize_rows(
         if out_ptr is not None:
             store_chunks(out_ptr + start, values, DIM, PER_THREAD)
         absmax = chunks_absmax(values)
-        store_codes(codes_ptr + tl.cast(row, tl.int64) * CODES_ROW, values, absmax, DIM, PER_THREAD)
+        store_codes(codes_ptr + tl.cast(row, tl.int64) * CODES_STRIDE, values, absmax, DIM, PER_THREAD)
         tl.store(state_ptr + row, absmax)
         if partials_ptr is not None:
             sums = add_chunks(sums, values)

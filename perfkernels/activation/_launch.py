@@ -1,101 +1,86 @@
 """Allocates outputs and launches GELU's kernels. No tensor is empty, and the fused forms take matrices."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from perfkernels._runtime.backend import import_kernels, plan_cache, target_of
+from perfkernels._device.host import WIDEST_QUANTIZED_ROW, add_partial_sums, empty_rows, row_by_row
 from perfkernels._runtime.launch import Launch, ceil_div
-from perfkernels.activation import _configs
-from perfkernels.quantize._configs import WIDEST_ROW
-from perfkernels.quantize._launch import (
-    add_partials,
-    empty_codes,
-    empty_rows,
-    empty_state,
-    quantize_rows,
-    row_by_row,
-)
-from perfkernels.quantize.reference import ROWWISE
+from perfkernels._runtime.plans import plan_cache
+from perfkernels._runtime.target import target_of
+from perfkernels.activation import _configs, reference
+from perfkernels.quantize.ops import quantize_rows
 
 
-def empty_result(x: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape)
+def gelu(x: Tensor, approximate: str, *_: bool) -> Tensor:
+    return _elements(x, None, x.new_empty(x.shape), approximate)
 
 
-def empty_quantized(x: Tensor, approximate: str, keep: bool) -> tuple[Tensor, Tensor, Tensor]:
-    return empty_codes(x), empty_state(x, ROWWISE), x.new_empty(x.shape if keep else 0)
+def gelu_backward(dy: Tensor, x: Tensor, approximate: str, *_: bool) -> Tensor:
+    return _elements(x, dy.contiguous(), dy.new_empty(dy.shape), approximate)
 
 
-def empty_quantized_gradient(dy: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return *empty_rows(dy, True), empty_result(dy)
+def gelu_backward_(dy: Tensor, x: Tensor, approximate: str) -> None:
+    _elements(x, dy, dy, approximate)
 
 
-def gelu(x: Tensor, approximate: str) -> Tensor:
-    y = empty_result(x)
-    _elements_launch(x.numel(), approximate)(x.contiguous(), None, y)
-    return y
-
-
-def gelu_backward(dy: Tensor, x: Tensor, approximate: str, overwrite: bool) -> Tensor:
-    dy = dy.contiguous()
-    dx = dy if overwrite else empty_result(dy)
-    _elements_launch(x.numel(), approximate)(x.contiguous(), dy, dx)
-    return dx
-
-
-def gelu_quantize(x: Tensor, approximate: str, keep: bool) -> tuple[Tensor, Tensor, Tensor]:
-    y = x.new_empty(x.shape if keep else 0)
-    return *gelu_quantize_into(y if keep else None, x, approximate), y
+def gelu_quantize(x: Tensor, approximate: str, keep: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    y = x.new_empty(x.shape) if keep else None
+    return *gelu_quantize_into(y, x, approximate), y
 
 
 def gelu_quantize_into(y: Tensor | None, x: Tensor, approximate: str) -> tuple[Tensor, Tensor]:
-    if x.shape[1] > WIDEST_ROW:
-        y = empty_result(x) if y is None else y
-        _elements_launch(x.numel(), approximate)(x.contiguous(), None, y)
+    if x.shape[1] > WIDEST_QUANTIZED_ROW:
+        y = _elements(x, None, x.new_empty(x.shape) if y is None else y, approximate)
         return quantize_rows(y, False)[:2]
-    codes, state = empty_codes(x), empty_state(x, ROWWISE)
-    _rows_launch(x.device, x.shape, approximate, False, x.shape[1])(
-        x.contiguous(), None, y, codes, state, None
-    )
+    codes, state = empty_rows(x)
+    launch = _rows_launch(x.device, x.shape, approximate, False, x.shape[1])
+    launch(x.contiguous(), None, y, codes, state, None)
     return codes, state
 
 
-def gelu_backward_quantize(
-    dy: Tensor, x: Tensor, approximate: str, overwrite: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    if x.shape[1] > WIDEST_ROW:
-        dx = gelu_backward(dy, x, approximate, overwrite)
+def gelu_backward_quantize(dy: Tensor, x: Tensor, approximate: str, *_: bool) -> tuple[Tensor, ...]:
+    if x.shape[1] > WIDEST_QUANTIZED_ROW:
+        dx = gelu_backward(dy, x, approximate)
         return *quantize_rows(dx, True), dx
-    dy, x = dy.contiguous(), x.contiguous()
-    dx = dy if overwrite else empty_result(dy)
-    codes = x.view(torch.int8)[:, : x.shape[1]] if overwrite else empty_codes(x)
-    state = empty_state(x, ROWWISE)
+    dx, codes = dy.new_empty(dy.shape), x.new_empty(x.shape, dtype=torch.int8)
+    return codes, *_backward_into(dx, codes, dy.contiguous(), x.contiguous(), approximate), dx
+
+
+def gelu_backward_quantize_(dy: Tensor, x: Tensor, approximate: str) -> tuple[Tensor, Tensor]:
+    if x.shape[1] > WIDEST_QUANTIZED_ROW:
+        raise ValueError(f"x has {x.shape[1]} columns, but the most is {WIDEST_QUANTIZED_ROW}")
+    return _backward_into(dy, reference.codes_within(x), dy, x, approximate)
+
+
+def _backward_into(
+    dx: Tensor, codes: Tensor, dy: Tensor, x: Tensor, approximate: str
+) -> tuple[Tensor, Tensor]:
+    """The state and the column sums."""
     launch = _rows_launch(x.device, x.shape, approximate, True, codes.stride(0))
+    state = x.new_empty(x.shape[0], dtype=torch.float32)
     partials = state.new_empty((launch.programs, x.shape[1]))
     launch(x, dy, dx, codes, state, partials)
-    return codes, state, add_partials(partials), dx
+    return state, add_partial_sums(partials)
 
 
-def _kernels() -> Any:
-    return import_kernels("perfkernels.activation._kernels")
+def _elements(x: Tensor, dy: Tensor | None, out: Tensor, approximate: str) -> Tensor:
+    _elements_launch(x.numel(), approximate)(x.contiguous(), dy, out)
+    return out
 
 
 @plan_cache
 def _elements_launch(size: int, approximate: str) -> Launch:
     elements, warps = _configs.block()
-    programs = ceil_div(size, elements)
-    return Launch(
-        _kernels().gelu_elements, programs, (size,), warps, TANH=approximate == "tanh", BLOCK=elements
-    )
+    kernel, programs = "activation._kernels:gelu_elements", ceil_div(size, elements)
+    return Launch(kernel, programs, warps, size=size, TANH=approximate == "tanh", BLOCK=elements)
 
 
 @plan_cache
 def _rows_launch(
-    device: torch.device, shape: torch.Size, approximate: str, backward: bool, codes_row: int
+    device: torch.device, shape: torch.Size, approximate: str, backward: bool, codes_stride: int
 ) -> Launch:
     (rows, dim), target = shape, target_of(device)
-    chunks = _configs.row_chunks(target, dim, backward)
-    constants = {"TANH": approximate == "tanh", "CODES_ROW": codes_row}
-    return row_by_row(_kernels().gelu_quantize_rows, target, rows, dim, chunks, **constants)
+    kernel, chunks = "activation._kernels:gelu_quantize_rows", _configs.row_chunks(target, dim, backward)
+    return row_by_row(
+        kernel, target, rows, dim, chunks, TANH=approximate == "tanh", CODES_STRIDE=codes_stride
+    )

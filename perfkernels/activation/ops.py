@@ -1,41 +1,22 @@
-"""Checks, autograd and dispatch for GELU."""
+"""The public function and the ops of GELU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from perfkernels._runtime.autograd import first_order_only
-from perfkernels._runtime.backend import uses_triton
+from perfkernels._device.host import empty_rows
 from perfkernels._runtime.checks import check_tensor
-from perfkernels._runtime.dispatch import primitive
+from perfkernels._runtime.op import Gradient, Op, define_op
 from perfkernels.activation import _launch, reference
-
-# Unchecked, and with no gradient: the steps that layers are made of.
-gelu_forward = primitive("gelu", _launch.gelu, reference.gelu, _launch.empty_result)
-gelu_backward = primitive(
-    "gelu_backward", _launch.gelu_backward, reference.gelu_backward, _launch.empty_result
-)
-gelu_quantize = primitive(
-    "gelu_quantize", _launch.gelu_quantize, reference.gelu_quantize, _launch.empty_quantized
-)
-gelu_backward_quantize = primitive(
-    "gelu_backward_quantize",
-    _launch.gelu_backward_quantize,
-    reference.gelu_backward_quantize,
-    _launch.empty_quantized_gradient,
-)
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     """torch's GELU: `x · Φ(x)`, or with `approximate="tanh"` its tanh form. The result is contiguous."""
     check_tensor("x", x)
     check_approximate(approximate)
-    if not uses_triton(x):
-        return reference.gelu(x, approximate)
-    if torch.is_grad_enabled() and x.requires_grad:
-        return _Gelu.apply(x, approximate)
-    return gelu_forward(x, approximate)
+    return _gelu(x, approximate)
 
 
 def check_approximate(approximate: str) -> None:
@@ -43,14 +24,57 @@ def check_approximate(approximate: str) -> None:
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
 
 
-class _Gelu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, approximate: str) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.approximate = approximate
-        return gelu_forward(x, approximate)
+def _save(ctx: Any, arguments: Sequence[Any], _: Tensor) -> None:
+    x, ctx.approximate = arguments
+    ctx.save_for_backward(x)
 
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return gelu_backward(dy, ctx.saved_tensors[0], ctx.approximate, False), None
+
+def _empty_state_and_sums(dy: Tensor, *_: object) -> tuple[Tensor, ...]:
+    return tuple(dy.new_empty(size, dtype=torch.float32) for size in dy.shape)
+
+
+_gelu = define_op(
+    "gelu(Tensor x, str approximate) -> Tensor",
+    launch=_launch.gelu,
+    reference=reference.gelu,
+    fake=lambda x, approximate: x.new_empty(x.shape),
+    gradient=Gradient(_save, lambda ctx, dy: [gelu_backward(dy, *ctx.saved_tensors, ctx.approximate, False)]),
+)
+gelu_quantize = define_op(
+    "gelu_quantize(Tensor x, str approximate, bool keep) -> (Tensor, Tensor, Tensor)",
+    launch=_launch.gelu_quantize,
+    reference=reference.gelu_quantize,
+    fake=lambda x, approximate, keep: (*empty_rows(x), x.new_empty(x.shape) if keep else None),
+)
+# These two overwrite nothing. Their `overwrite` is ignored, and stays because their schemas are released.
+gelu_backward: Op = define_op(
+    "gelu_backward(Tensor dy, Tensor x, str approximate, bool overwrite) -> Tensor",
+    launch=_launch.gelu_backward,
+    reference=reference.gelu_backward,
+    fake=lambda dy, *_: dy.new_empty(dy.shape),
+)
+gelu_backward_quantize = define_op(
+    "gelu_backward_quantize(Tensor dy, Tensor x, str approximate, bool overwrite)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    launch=_launch.gelu_backward_quantize,
+    reference=reference.gelu_backward_quantize,
+    fake=lambda dy, *_: (empty_rows(dy)[0], *_empty_state_and_sums(dy), dy.new_empty(dy.shape)),
+)
+
+# The same on contiguous tensors, with less memory: y is the caller's, dx replaces dy, and the codes of dx go
+# to `reference.codes_within(x)`.
+gelu_quantize_into = define_op(
+    "gelu_quantize_into(Tensor(a!) y, Tensor x, str approximate) -> (Tensor, Tensor)",
+    launch=_launch.gelu_quantize_into,
+    fake=lambda y, x, approximate: empty_rows(x),
+)
+gelu_backward_ = define_op(
+    "gelu_backward_(Tensor(a!) dy, Tensor x, str approximate) -> ()",
+    launch=_launch.gelu_backward_,
+    fake=lambda *_: None,
+)
+gelu_backward_quantize_ = define_op(
+    "gelu_backward_quantize_(Tensor(a!) dy, Tensor(b!) x, str approximate) -> (Tensor, Tensor)",
+    launch=_launch.gelu_backward_quantize_,
+    fake=_empty_state_and_sums,
+)

@@ -10,20 +10,22 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
     return torch.nn.functional.gelu(x, approximate=approximate).contiguous()
 
 
-def gelu_backward(dy: Tensor, x: Tensor, approximate: str, overwrite: bool) -> Tensor:
-    """With `overwrite`, the result may take the place of dy. Not in a traced call, which must not alias."""
+def gelu_backward(dy: Tensor, x: Tensor, approximate: str, *_: bool) -> Tensor:
     return torch.ops.aten.gelu_backward(dy, x, approximate=approximate).contiguous()
 
 
-def gelu_quantize(x: Tensor, approximate: str, keep: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes and the state of each row of the result, and the result itself, empty unless kept."""
+def gelu_quantize(x: Tensor, approximate: str, keep: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The codes and the state of each row of the result, and with `keep` the result itself."""
     y = gelu(x.float(), approximate)
-    return *quantize_rows(y, False)[:2], y.to(x.dtype) if keep else x.new_empty(0)
+    return *quantize_rows(y, False)[:2], y.to(x.dtype) if keep else None
 
 
-def gelu_backward_quantize(
-    dy: Tensor, x: Tensor, approximate: str, overwrite: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The codes, the state and the column sums of dx, and dx itself. `overwrite` gives up x as well as dy."""
-    dx = gelu_backward(dy.float(), x.float(), approximate, overwrite)
+def gelu_backward_quantize(dy: Tensor, x: Tensor, approximate: str, *_: bool) -> tuple[Tensor | None, ...]:
+    """The codes, the state and the column sums of dx, and dx itself."""
+    dx = gelu_backward(dy.float(), x.float(), approximate)
     return *quantize_rows(dx, True), dx.to(x.dtype)
+
+
+def codes_within(x: Tensor) -> Tensor:
+    """Where the in-place backward leaves its codes: in the first bytes of each row of `x`."""
+    return x.view(torch.int8)[:, : x.shape[1]]

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from perfkernels._runtime.backend import is_plain
 from perfkernels._runtime.checks import check_eps, check_rank, check_tensor
-from perfkernels._runtime.modules import is_plain
-from perfkernels.linear_attention._configs import WIDEST_HEAD
 from perfkernels.linear_attention.layer import lite_mla
-from perfkernels.linear_attention.ops import relu_linear_attention, runs_kernels
+from perfkernels.linear_attention.ops import WIDEST_HEAD, relu_linear_attention, runs_kernels
 from perfkernels.linear_attention.reference import clip
 
 

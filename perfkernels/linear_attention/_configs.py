@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from perfkernels._runtime.backend import Target
+from perfkernels._runtime.launch import ceil_div
+from perfkernels._runtime.target import HOPPER, Feature, table
 
 WIDEST_HEAD = 128
-# Of a projection with the attention in its epilogue: as many as shared memory holds.
-RING_STAGES = 4
 
 
 class Tile(NamedTuple):
@@ -16,7 +15,16 @@ class Tile(NamedTuple):
     programs_per_sm: int
     """More balance the load, and fewer write fewer partial sums and load the state less often."""
     channels: int = 64
-    """The least that a program takes, as whole heads."""
+    """The fewest that a program takes, as whole heads."""
+    fp32_precision: str = "tf32x3"
+    """Three TF32 products are as accurate as one in fp32, but hold the state twice in shared memory."""
+
+
+class Projections(NamedTuple):
+    """For the kernels that compute the attention in the input projections' epilogues."""
+
+    module: str
+    stages: int
 
 
 _HOPPER = {
@@ -33,17 +41,28 @@ _HOPPER_WIDE_HEADS = {
 }
 
 
-def tile(kernel: str, target: Target, padded_dim: int, itemsize: int) -> Tile:
+def _hopper_tile(kernel: str, padded_dim: int, itemsize: int) -> Tile:
     if itemsize == 4:
-        return Tile(32, 4, 2, 8, 32) if padded_dim <= 64 else Tile(16, 8, 1, 4)
+        return _portable_tile(kernel, padded_dim, itemsize)._replace(fp32_precision="tf32x3")
+    return (_HOPPER if padded_dim <= 64 else _HOPPER_WIDE_HEADS)[kernel]
+
+
+def _portable_tile(kernel: str, padded_dim: int, itemsize: int) -> Tile:
     if padded_dim > 64:
-        return _HOPPER_WIDE_HEADS[kernel] if target.hopper else Tile(16, 8, 2, 4)
-    return _HOPPER[kernel] if target.hopper else Tile(64, 4, 2, 8)
+        return Tile(16, 8, 1 if itemsize == 4 else 2, 4, fp32_precision="ieee")
+    return Tile(32, 4, 2, 8, 32) if itemsize == 4 else Tile(64, 4, 2, 8)
 
 
-def fp32_precision(target: Target, padded_dim: int) -> str:
-    """Three TF32 products are as accurate as one in fp32, but hold the state twice in shared memory."""
-    return "tf32x3" if target.hopper or padded_dim <= 64 else "ieee"
+def _wgmma_projections(tokens: int, width: int, heads: int, itemsize: int) -> Projections | None:
+    # A tile holds 256 tokens of one sequence, so short ones would leave it mostly empty.
+    fills_tiles = tokens >= 0.85 * ceil_div(tokens, 256) * 256
+    fits = itemsize == 2 and width % 64 == 0 and width // heads in (16, 32, 64)
+    return Projections("_kernels_hopper", stages=4) if fills_tiles and fits else None
+
+
+tile = table({HOPPER: _hopper_tile}, default=_portable_tile)
+# Without them, the attention runs between cuBLAS matmuls.
+projections = table({Feature.TMA | Feature.WGMMA: _wgmma_projections}, default=lambda *_: None)
 
 
 def sums_tile() -> Tile:

@@ -1,9 +1,9 @@
 """Triton kernels of ReLU linear attention.
 
-Keys and values reach the queries through a state of (batch, HEADS, DIM + 1, DIM) in fp32. Its last row is
-each key channel's mass, `Σ relu(k_i)`, and row i is the mean of the values under that channel's weights. A
-query's output is then a mixture of those means, with shares `relu(q_i) · mass_i / (relu(q) · mass + eps)`.
-Shares lie in [0, 1] and means in the range of the values, so both suit 16-bit tensor cores at any length.
+Keys and values reach the queries through a state of (batch, HEADS, DIM + 1, DIM) in fp32. Its last row holds
+each key channel's total, `mass_i = Σ relu(k_i)`. Row i holds the mean of the values, weighted by `relu(k_i)`.
+A query's output is a weighted sum of those means, with weights `relu(q_i) · mass_i / (relu(q) · mass + eps)`.
+Weights lie in [0, 1] and means in the range of the values, so both suit 16-bit tensor cores at any length.
 
 Inputs are (batch, tokens, HEADS, DIM) with unit stride along DIM, and their other strides in units of ALIGN
 elements. Outputs are dense but for their token stride. A program takes WIDTH channels, as heads padded to
@@ -14,13 +14,13 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-# Nothing that changes with the batch size or the length may select a binary.
+# Not specialized, so that a new batch size or length compiles nothing.
 _SIZES = [
     "tokens", "chunks", "chunk_tokens", "out_token", "rows", "chunk_rows", "bounds", "dy_row",
     *(f"{tensor}_{axis}" for tensor in ("q", "k", "v", "dout") for axis in ("batch", "token", "head")),
 ]  # fmt: skip
-# Lifts shares clear of fp16's subnormals, where a rarely active key channel would lose its gradient.
-_LIFT = tl.constexpr(2.0**15)
+# Scales weights up, away from fp16's subnormals, where a rarely active key channel would lose its gradient.
+_PRESCALE = tl.constexpr(2.0**15)
 _FP16_MAX = tl.constexpr(65504.0)
 
 
@@ -73,12 +73,12 @@ def _by_head(x, PAD: tl.constexpr):
 
 @triton.jit
 def _split(matrix, dtype: tl.constexpr, PAD: tl.constexpr):
-    """`matrix = (high + low) * unit`, with both parts in `dtype` and a unit for each head."""
+    """`matrix = (high + low) * unit`, with both parts in `dtype`. `unit` is a scale for each head."""
     if dtype == tl.float32:
         return matrix, tl.zeros_like(matrix), tl.full((1, matrix.shape[1] // PAD, 1), 1.0, tl.float32)
     else:
         largest = _by_head(tl.max(tl.abs(matrix), 0, keep_dims=True), PAD)
-        unit = tl.maximum(tl.max(largest, 2, keep_dims=True), 1e-30) / _LIFT
+        unit = tl.maximum(tl.max(largest, 2, keep_dims=True), 1e-30) / _PRESCALE
         matrix = matrix * (1 / unit).broadcast_to(largest.shape).reshape(1, matrix.shape[1])
         high = matrix.to(dtype)
         return high, (matrix - high.to(tl.float32)).to(dtype), unit
@@ -124,15 +124,16 @@ def state_partials(
 def _store_operands(operands_ptr, units_ptr, index, means, mass, DIM: tl.constexpr):
     """Each 64 channels get 128 × 64 values in 16 bits, which multiply relu(q) along their rows.
 
-    64 rows give the numerators, and then 8 equal rows a head its denominator. Both come with a unit.
+    The first 64 rows give the numerators. Then 8 equal rows for each head give its denominator. The scale of
+    each goes to `units_ptr`.
     """
     GROUP: tl.constexpr = 64 // DIM
     dtype: tl.constexpr = operands_ptr.dtype.element_ty
-    mass_unit = tl.maximum(tl.max(mass), 1e-30) / _LIFT
+    mass_unit = tl.maximum(tl.max(mass), 1e-30) / _PRESCALE
     rounded = (mass / mass_unit).to(dtype)
-    # From the rounded masses, so that an output is still a mixture of the means.
+    # From the rounded masses, so that an output is still a weighted mean of the means.
     sums = means * rounded.to(tl.float32)
-    unit = tl.maximum(tl.max(tl.abs(sums)), 1e-30) / _LIFT
+    unit = tl.maximum(tl.max(tl.abs(sums)), 1e-30) / _PRESCALE
     tl.store(units_ptr + 2 * index, unit * mass_unit)
     tl.store(units_ptr + 2 * index + 1, mass_unit)
     head = tl.arange(0, GROUP)[:, None, None]
@@ -150,7 +151,7 @@ def _store_operands(operands_ptr, units_ptr, index, means, mass, DIM: tl.constex
 def add_partials(
     partials_ptr, state_ptr, bounds_ptr, operands_ptr, units_ptr, chunks: tl.int32,
     HEADS: tl.constexpr, DIM: tl.constexpr, PAD: tl.constexpr, NORMALIZE: tl.constexpr,
-    BLOCK_C: tl.constexpr, ROWS: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK_C: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program adds ROWS rows of one head over the chunks, in a fixed order.
 
@@ -165,7 +166,7 @@ def add_partials(
     live = (row < DIM) & (lane < DIM)
     partials_ptr += ((index // HEADS * chunks + chunk) * HEADS + index % HEADS) * SIZE
     sums, mass = tl.zeros((BLOCK_C, ROWS, PAD), tl.float32), tl.zeros((BLOCK_C, ROWS, 1), tl.float32)
-    if EARLY:
+    if PDL:
         gdc_wait()
     for start in range(0, chunks, BLOCK_C):
         sums += tl.load(partials_ptr + row * DIM + lane, (start + chunk < chunks) & live, 0.0)
@@ -217,7 +218,7 @@ def query_gradient(
 ):  # fmt: skip
     """One program reads its chunk of q and dout once, and writes it of dq, which may be dout itself.
 
-    It also writes the chunk's part of the state's gradient, which is by the logarithm of the masses.
+    It also writes the chunk's part of the state's gradient. For the masses, that is by their logarithm.
     """
     dtype: tl.constexpr = q_ptr.dtype.element_ty
     batch, chunk, first, count, head, lane = _locate(tokens, chunks, chunk_tokens, HEADS, PAD, WIDTH)
@@ -234,24 +235,24 @@ def query_gradient(
         inside = (token < count - start) & live
         q = _relu(tl.load(q_ptr + start * q_token * ALIGN, inside, 0.0).to(tl.float32))
         dout = tl.load(dout_ptr + start * dout_token * ALIGN, inside, 0.0)
-        # Adding nothing ties q to the product's layout. Otherwise Triton works on it twice, in two layouts.
-        dshares = _times(dout, high.T, low.T, PRECISION)
-        weights = _by_head(tl.fma(dshares, 0.0, q) * mass[None, :], PAD)
-        scale = _reciprocal(tl.sum(weights, 2, keep_dims=True) + eps)
-        shares = weights * (scale * _LIFT)
-        dshares = _by_head(dshares, PAD)
-        dshares -= tl.sum(shares * dshares, 2, keep_dims=True) / _LIFT
-        dmass += shares * dshares
-        dq = tl.where(shares == 0, 0.0, dshares * (scale * unit)).reshape(BLOCK_T, WIDTH) * mass[None, :]
+        # Adding 0 · dweights gives q the product's layout. Otherwise Triton computes q in two layouts.
+        dweights = _times(dout, high.T, low.T, PRECISION)
+        scores = _by_head(tl.fma(dweights, 0.0, q) * mass[None, :], PAD)
+        scale = _reciprocal(tl.sum(scores, 2, keep_dims=True) + eps)
+        weights = scores * (scale * _PRESCALE)
+        dweights = _by_head(dweights, PAD)
+        dweights -= tl.sum(weights * dweights, 2, keep_dims=True) / _PRESCALE
+        dmass += weights * dweights
+        dq = tl.where(weights == 0, 0.0, dweights * (scale * unit)).reshape(BLOCK_T, WIDTH) * mass[None, :]
         tl.store(dq_ptr + start * out_token * ALIGN, dq, inside)
-        shares = shares.reshape(BLOCK_T, WIDTH)
-        rounded = shares.to(dtype)
+        weights = weights.reshape(BLOCK_T, WIDTH)
+        rounded = weights.to(dtype)
         dmeans = tl.dot(dout.T, rounded, dmeans, input_precision=PRECISION)
         if dtype != tl.float32:
-            dmeans = tl.dot(dout.T, (shares - rounded.to(tl.float32)).to(dtype), dmeans)
+            dmeans = tl.dot(dout.T, (weights - rounded.to(tl.float32)).to(dtype), dmeans)
     matrix, diagonal, vector, channels = _state_places(partials_ptr, chunk, head, lane, HEADS, DIM)
-    tl.store(matrix, dmeans.T / _LIFT, diagonal)
-    tl.store(vector, (tl.sum(dmass, 0, keep_dims=True) * unit).reshape(WIDTH) / _LIFT, channels)
+    tl.store(matrix, dmeans.T / _PRESCALE, diagonal)
+    tl.store(vector, (tl.sum(dmass, 0, keep_dims=True) * unit).reshape(WIDTH) / _PRESCALE, channels)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -298,14 +299,15 @@ def _locate_columns(rows, chunk_rows, COLUMNS: tl.constexpr):
 
 @triton.jit(do_not_specialize=_SIZES)
 def clip_overflow(
-    y_ptr, weight_ptr, bias_ptr, bounds_ptr, marks_ptr,
+    y_ptr, weight_ptr, bias_ptr, bounds_ptr, clipped_ptr,
     rows: tl.int64, chunk_rows: tl.int64, bounds: tl.int64,
     COLUMNS: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """One program owns 64 columns of a chunk of the fp16 projection y, and makes its infinities finite.
 
-    No mixture exceeds the largest mean, so 64 rows of the weight usually prove that nothing overflowed, and y
-    is not read. `marks` gets, for each block of columns, whether it was read and then a word of bits a row.
+    No output of the attention exceeds the largest mean. So 64 rows of the weight usually prove that nothing
+    overflowed, and y is not read. For each block of columns, `clipped_ptr` gets a flag that says whether y
+    was read, and then a bit mask for each row.
     """
     block, chunk, first, last = _locate_columns(rows, chunk_rows, COLUMNS)
     column = block * 64 + tl.arange(0, 64)
@@ -322,11 +324,11 @@ def clip_overflow(
     bound = gain * tl.max(largest)
     if bias_ptr is not None:
         bound += tl.abs(tl.load(bias_ptr + column, column < COLUMNS, 0.0).to(tl.float32))
-    suspect = tl.max(tl.where(bound < 0.99 * _FP16_MAX, 0, 1))  # the margin covers roundings
-    if marks_ptr is not None:
-        marks_ptr += block * (rows + 1)
-        tl.store(marks_ptr, suspect, chunk == 0)
-    if suspect:
+    may_overflow = tl.max(tl.where(bound < 0.99 * _FP16_MAX, 0, 1))  # the margin covers roundings
+    if clipped_ptr is not None:
+        clipped_ptr += block * (rows + 1)
+        tl.store(clipped_ptr, may_overflow, chunk == 0)
+    if may_overflow:
         for top in range(first, last, BLOCK_R):
             row = top + tl.arange(0, BLOCK_R)
             place = y_ptr + row[:, None] * COLUMNS + column[None, :]
@@ -335,35 +337,35 @@ def clip_overflow(
             over = tl.abs(y) > _FP16_MAX
             if tl.max(over.to(tl.int32)):
                 tl.store(place, tl.where(over, tl.where(y < 0, -_FP16_MAX, _FP16_MAX), y), within)
-            if marks_ptr is not None:
+            if clipped_ptr is not None:
                 bits = over.to(tl.int64) << tl.arange(0, 64)[None, :].to(tl.int64)
-                tl.store(marks_ptr + 1 + row, tl.sum(bits, 1), row < last)
+                tl.store(clipped_ptr + 1 + row, tl.sum(bits, 1), row < last)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def column_sums(
-    dy_ptr, marks_ptr, masked_ptr, partials_ptr,
+    dy_ptr, clipped_ptr, masked_ptr, partials_ptr,
     rows: tl.int64, chunk_rows: tl.int64, dy_row: tl.int64,
     COLUMNS: tl.constexpr, ALIGN: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program reads 64 columns of a chunk of dy once, and writes their sums.
 
-    With the `marks` of `clip_overflow`, it first zeroes what was clipped, and writes that copy too.
+    With the masks of `clip_overflow`, it first zeroes what was clipped, and writes that copy too.
     """
     block, chunk, first, last = _locate_columns(rows, chunk_rows, COLUMNS)
     lane = tl.arange(0, 64)[None, :]
     column = block * 64 + lane
-    if marks_ptr is not None:
-        marks_ptr += block * (rows + 1)
-        marked = tl.load(marks_ptr) != 0
+    if clipped_ptr is not None:
+        clipped_ptr += block * (rows + 1)
+        any_clipped = tl.load(clipped_ptr) != 0
     total = tl.zeros((BLOCK_R, 64), tl.float32)
     for top in tl.range(first, last, BLOCK_R, num_stages=STAGES):
         row = top + tl.arange(0, BLOCK_R)[:, None]
         inside = (row < last) & (column < COLUMNS)
         dy = tl.load(dy_ptr + row * dy_row * ALIGN + column, inside, 0.0)
-        if marks_ptr is not None:
-            if marked:
-                bits = tl.load(marks_ptr + 1 + row, row < last, 0)
+        if clipped_ptr is not None:
+            if any_clipped:
+                bits = tl.load(clipped_ptr + 1 + row, row < last, 0)
                 dy = tl.where((bits >> lane.to(tl.int64)) & 1 != 0, 0.0, dy).to(dy.dtype)
             tl.store(masked_ptr + row * COLUMNS + column, dy, inside)
         total += dy.to(tl.float32)

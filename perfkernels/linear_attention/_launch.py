@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfkernels._runtime.backend import import_kernels, plan_cache, target_of
 from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, next_power_of_2, unit_stride
+from perfkernels._runtime.plans import plan_cache
+from perfkernels._runtime.target import target_of
 from perfkernels.linear_attention import _configs
 
 Sizes = tuple[int, ...]
 
-# With fewer tokens than this to a program, the state outweighs its input.
+# With fewer tokens than this to a program, the state is larger than its input.
 _FEWEST_CHUNK_TOKENS = 128
 # Token counts within a chunk are 32-bit, and tensor cores truncate as they add, which long sums would show.
 _MOST_CHUNK_TOKENS = 8192
@@ -24,7 +25,9 @@ def empty_state(like: Tensor, batch: int, heads: int, dim: int) -> Tensor:
 def state_partials(k: Tensor, v: Tensor) -> Tensor:
     """Sums over chunks of the tokens, as (batch, chunks, heads, head_dim + 1, head_dim)."""
     k, v = unit_stride(k), unit_stride(v)
-    launch, shape = _plan("state_partials", k.device, k.dtype, k.shape, (k.stride(), v.stride()))
+    launch, shape = _plan(
+        "state_partials", k.device, k.dtype, k.shape, (("k", k.stride()), ("v", v.stride()))
+    )
     partials = k.new_empty(shape, dtype=torch.float32)
     launch(k, v, partials)
     return partials
@@ -33,7 +36,7 @@ def state_partials(k: Tensor, v: Tensor) -> Tensor:
 def add_partials(
     partials: Tensor, normalize: bool, bounded: bool = False, operands: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """The state, and if asked for, values of which the largest bounds every output of the attention."""
+    """The state, and with `bounded`, values whose maximum is a bound on the attention's outputs."""
     batch, _, heads, _, dim = partials.shape
     launch = _plan_addition(partials.device, partials.shape, normalize, operands is not None)
     state = empty_state(partials, batch, heads, dim)
@@ -44,13 +47,13 @@ def add_partials(
 
 def mix(q: Tensor, state: Tensor, out: Tensor, eps: float) -> None:
     q = unit_stride(q)
-    _plan("mix", q.device, q.dtype, q.shape, (q.stride(),), _token_stride(out), eps)[0](q, state, out)
+    _plan("mix", q.device, q.dtype, q.shape, (("q", q.stride()),), _token_stride(out), eps)[0](q, state, out)
 
 
 def query_gradient(q: Tensor, dout: Tensor, state: Tensor, dq: Tensor, eps: float) -> Tensor:
     """Fills `dq`, and returns the state's gradient."""
     q, dout = unit_stride(q), unit_stride(dout)
-    strides = q.stride(), dout.stride()
+    strides = ("q", q.stride()), ("dout", dout.stride())
     launch, shape = _plan("query_gradient", q.device, q.dtype, q.shape, strides, _token_stride(dq), eps)
     partials = q.new_empty(shape, dtype=torch.float32)
     launch(q, dout, state, dq, partials)
@@ -59,7 +62,7 @@ def query_gradient(q: Tensor, dout: Tensor, state: Tensor, dq: Tensor, eps: floa
 
 def key_value_gradient(k: Tensor, v: Tensor, state: Tensor, dstate: Tensor, dk: Tensor, dv: Tensor) -> None:
     k, v = unit_stride(k), unit_stride(v)
-    strides = k.stride(), v.stride()
+    strides = ("k", k.stride()), ("v", v.stride())
     launch, _ = _plan("key_value_gradient", k.device, k.dtype, k.shape, strides, _token_stride(dk))
     if k.shape[3] <= 64:
         launch(k, v, state, dstate, dk, dv)
@@ -68,7 +71,7 @@ def key_value_gradient(k: Tensor, v: Tensor, state: Tensor, dstate: Tensor, dk: 
         launch(k, v, state, dstate, None, dv)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, eps: float, *_: bool) -> tuple[Tensor, Tensor]:
     """The output and the state."""
     state, out = add_partials(state_partials(k, v), normalize=True)[0], q.new_empty(q.shape)
     mix(q, state, out, eps)
@@ -83,16 +86,17 @@ def backward(
     return dq, dk, dv
 
 
+def packed_forward(qkv: Tensor, eps: float, *_: bool) -> tuple[Tensor, Tensor]:
+    q, k, v = qkv.unbind(2)
+    return forward(q, k, v, eps)
+
+
 def packed_backward(dout: Tensor, qkv: Tensor, state: Tensor, eps: float) -> Tensor:
     """`qkv` is (batch, tokens, 3, heads, head_dim)."""
     dqkv = qkv.new_empty(qkv.shape)
     (q, k, v), (dq, dk, dv) = qkv.unbind(2), dqkv.unbind(2)
     key_value_gradient(k, v, state, query_gradient(q, dout, state, dq, eps), dk, dv)
     return dqkv
-
-
-def kernels() -> Any:
-    return import_kernels("perfkernels.linear_attention._kernels")
 
 
 def chunking(size: int, block: int, wanted: int, most: int | None = None) -> tuple[int, int]:
@@ -113,26 +117,34 @@ def _plan(
     device: torch.device,
     dtype: torch.dtype,
     shape: Sizes,
-    input_strides: tuple[Sizes, ...],
-    out_token: int | None = None,
-    eps: float | None = None,
+    input_strides: tuple[tuple[str, Sizes], ...],
+    out_token: int = 0,
+    eps: float = 0.0,
 ) -> tuple[Launch, Sizes]:
     """The launch, and the shape of its partial sums."""
     batch, tokens, heads, dim = shape
     target, pad = target_of(device), max(next_power_of_2(dim), 16)
-    tile = _configs.tile(kernel, target, pad, dtype.itemsize)
+    tile = _configs.tile(target, kernel, pad, dtype.itemsize)
     width = max(tile.channels, pad)
     groups = ceil_div(heads * pad, width)
     wanted = target.multiprocessors * tile.programs_per_sm // (batch * groups)
     chunks, chunk_tokens = chunking(tokens, tile.tokens, wanted, _MOST_CHUNK_TOKENS)
-    strides = [stride[axis] if shape[axis] > 1 else 0 for stride in input_strides for axis in range(3)]
-    strides += [] if out_token is None else [out_token]
-    align = common_alignment(dim, *strides)
+    strides = {
+        f"{name}_{axis}": stride if size > 1 else 0
+        for name, layout in input_strides
+        for axis, size, stride in zip(("batch", "token", "head"), shape, layout, strict=False)
+    } | {"out_token": out_token}
+    align = common_alignment(dim, *strides.values())
+    in_units: dict[str, Any] = {name: stride // align for name, stride in strides.items()}
     launch = Launch(
-        getattr(kernels(), kernel),
+        f"linear_attention._kernels:{kernel}",
         batch * chunks * groups,
-        (tokens, chunks, chunk_tokens, *(s // align for s in strides), *(() if eps is None else (eps,))),
         tile.warps,
+        tokens=tokens,
+        chunks=chunks,
+        chunk_tokens=chunk_tokens,
+        eps=eps,
+        **in_units,
         HEADS=heads,
         DIM=dim,
         PAD=pad,
@@ -140,7 +152,7 @@ def _plan(
         ALIGN=align,
         BLOCK_T=tile.tokens,
         STAGES=tile.stages,
-        PRECISION=_configs.fp32_precision(target, pad),
+        PRECISION=tile.fp32_precision,
     )
     return launch, (batch, chunks, heads, dim + 1, dim)
 
@@ -150,15 +162,15 @@ def _plan_addition(device: torch.device, shape: Sizes, normalize: bool, whole_he
     batch, chunks, heads, _, dim = shape
     rows = dim if whole_heads else 8
     return Launch(
-        kernels().add_partials,
+        "linear_attention._kernels:add_partials",
         batch * heads * ceil_div(dim, rows),
-        (chunks,),
-        rows // 4,
+        warps=rows // 4,
+        chunks=chunks,
         HEADS=heads,
         DIM=dim,
         PAD=next_power_of_2(dim),
         NORMALIZE=normalize,
         BLOCK_C=8 if dim <= 32 else 4,
         ROWS=rows,
-        EARLY=target_of(device).has_hopper_features,
+        PDL=target_of(device).has_pdl,
     )

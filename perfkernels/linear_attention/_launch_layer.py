@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from perfkernels._runtime.backend import import_kernels, plan_cache, target_of
+from perfkernels._device.host import add_partial_sums
 from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, unit_stride
 from perfkernels._runtime.linear import linear_into
+from perfkernels._runtime.plans import plan_cache
+from perfkernels._runtime.target import target_of
 from perfkernels.linear_attention import _configs, _launch
-from perfkernels.quantize._launch import add_partials
 
 _COLUMN_BLOCK = 64
 _TILE = 128
@@ -18,6 +19,7 @@ _TILE = 128
 
 class _Attended(NamedTuple):
     mixed: Tensor
+    """The attention's output, before the last projection."""
     bounds: Tensor | None
     saved: list[Tensor]
     """In training: q, kv and the state."""
@@ -33,20 +35,25 @@ def forward(
     eps: float,
     training: bool,
 ) -> list[Tensor]:
-    """The output, and in training, for the backward: q, kv, the state, the mixtures and fp16's marks."""
+    """The output. In training also q, kv, the state, `mixed`, and in fp16 the clip masks."""
     batch, tokens, width = x.shape
     clips = x.dtype == torch.float16
-    attend = attend_in_epilogues if _suits_epilogues(x, heads) else attend_between_matmuls
+    fused = _projections(x.device, tokens, width, heads, x.dtype.itemsize)
+    attend = attend_in_epilogues if fused else attend_between_matmuls
     mixed, bounds, saved = attend(x.contiguous(), qkv_weight, qkv_bias, heads, eps, clips, training)
     y = torch.empty_like(mixed)  # `linear` returns a view, which the caller could not change in place
     linear_into(y.flatten(0, 1), mixed.flatten(0, 1), proj_weight, proj_bias)
-    marks = empty_marks(x) if clips and training else None
+    clipped = empty_clip_masks(x) if clips and training else None
     if bounds is not None:
         clip = _plan_clip(x.device, batch * tokens, width, len(bounds))
         clip(
-            y, proj_weight.contiguous(), None if proj_bias is None else proj_bias.contiguous(), bounds, marks
+            y,
+            proj_weight.contiguous(),
+            None if proj_bias is None else proj_bias.contiguous(),
+            bounds,
+            clipped,
         )
-    return [y, *saved, mixed, *([] if marks is None else [marks])] if training else [y]
+    return [y, *saved, mixed, *([] if clipped is None else [clipped])] if training else [y]
 
 
 def empty_results(x: Tensor, heads: int, training: bool) -> list[Tensor]:
@@ -55,13 +62,13 @@ def empty_results(x: Tensor, heads: int, training: bool) -> list[Tensor]:
         return [x.new_empty(x.shape)]
     y, q, mixed = (x.new_empty(x.shape) for _ in range(3))
     kv, state = x.new_empty(batch, tokens, 2 * width), _launch.empty_state(x, batch, heads, width // heads)
-    return [y, q, kv, state, mixed, *([empty_marks(x)] if x.dtype == torch.float16 else [])]
+    return [y, q, kv, state, mixed, *([empty_clip_masks(x)] if x.dtype == torch.float16 else [])]
 
 
-def unclip(dy: Tensor, marks: Tensor) -> tuple[Tensor, Tensor]:
+def unclip(dy: Tensor, clipped: Tensor) -> tuple[Tensor, Tensor]:
     """The matrix `dy` with zeros where the output was clipped, and its column sums."""
     masked = dy.new_empty(dy.shape)
-    return masked, _column_sums(dy, marks, masked)
+    return masked, _column_sums(dy, clipped, masked)
 
 
 def column_sums(dy: Tensor) -> Tensor:
@@ -89,7 +96,7 @@ def _halves(kv: Tensor, heads: int) -> tuple[Tensor, ...]:
     return kv.unflatten(2, (2, heads, -1)).unbind(2)
 
 
-def empty_marks(x: Tensor) -> Tensor:
+def empty_clip_masks(x: Tensor) -> Tensor:
     batch, tokens, width = x.shape
     return x.new_empty((ceil_div(width, _COLUMN_BLOCK), batch * tokens + 1), dtype=torch.int64)
 
@@ -116,17 +123,9 @@ def attend_between_matmuls(
     return _Attended(mixed, bounds, [q, *kept, state])
 
 
-def _suits_epilogues(x: Tensor, heads: int) -> bool:
-    _, tokens, width = x.shape
-    # A tile holds tokens of one sequence, so short ones would leave it mostly empty.
-    filled = tokens >= 0.85 * ceil_div(tokens, 2 * _TILE) * 2 * _TILE
-    fits = x.dtype != torch.float32 and width % 64 == 0 and width // heads in (16, 32, 64)
-    return filled and fits and _has_epilogues(x.device)
-
-
 @plan_cache
-def _has_epilogues(device: torch.device) -> bool:
-    return target_of(device).has_hopper_features
+def _projections(device: torch.device, *sizes: int) -> Any:
+    return _configs.projections(target_of(device), *sizes)
 
 
 def attend_in_epilogues(
@@ -141,7 +140,7 @@ def attend_in_epilogues(
     batch, tokens, width = x.shape
     x, weight = _for_tma(x), _for_tma(weight).view(3, width, width)
     bias = None if bias is None else bias.contiguous()
-    reduce, partials_shape, mix = _plan_epilogues(x.device, x.shape, heads, eps, training)
+    reduce, partials_shape, mix = _plan_epilogues(x.device, x.shape, heads, eps)
     partials = x.new_empty(partials_shape, dtype=torch.float32)
     kv = x.new_empty(batch, tokens, 2 * width) if training else None
     reduce(x, weight, kv, bias, partials)
@@ -160,7 +159,7 @@ def _for_tma(tensor: Tensor) -> Tensor:
 
 
 def _tiles_to_a_chunk(sequences: int, tiles: int, multiprocessors: int) -> int:
-    """Long chunks write few partial sums, and short ones share out evenly. Sums cost about 5% of a tile."""
+    """Long chunks write fewer partial sums, each 5% of a tile's time. Short ones balance the SMs better."""
     return min(
         range(1, min(tiles, 64) + 1),
         key=lambda size: ceil_div(sequences * ceil_div(tiles, size), multiprocessors) * (size + 0.05),
@@ -169,25 +168,36 @@ def _tiles_to_a_chunk(sequences: int, tiles: int, multiprocessors: int) -> int:
 
 @plan_cache
 def _plan_epilogues(
-    device: torch.device, shape: tuple[int, ...], heads: int, eps: float, training: bool
+    device: torch.device, shape: tuple[int, ...], heads: int, eps: float
 ) -> tuple[Launch, tuple[int, ...], Launch]:
-    kernels: Any = import_kernels("perfkernels.linear_attention._kernels_hopper")
     batch, tokens, width = shape
     multiprocessors, dim, blocks = target_of(device).multiprocessors, width // heads, ceil_div(width, _TILE)
-    band, tile = kernels.describer(64), kernels.describer(_TILE)
-
-    def launch(name: str, units: int, *scalars: float) -> Launch:
-        constants = {"HEADS": heads, "DIM": dim, "STAGES": _configs.RING_STAGES}
-        return Launch(getattr(kernels, name), min(units, multiprocessors), (units, *scalars), 4, **constants)
-
-    tiles = ceil_div(tokens, _TILE)
+    module, stages = _projections(device, tokens, width, heads, 2)
+    tiles, token_tiles = ceil_div(tokens, _TILE), ceil_div(tokens, 2 * _TILE)
     chunk_tiles = _tiles_to_a_chunk(batch * blocks, tiles, multiprocessors)
     chunks = ceil_div(tiles, chunk_tiles)
-    reduce = launch("project_and_reduce", batch * chunks * blocks, tokens, chunks, chunk_tiles * _TILE)
-    reduce.descriptors = {0: tile, 1: band} | ({2: tile} if training else {})
-    pairs = ceil_div(tokens, 2 * _TILE)
-    mix = launch("project_and_mix", batch * pairs * blocks, pairs, eps)
-    mix.descriptors = {0: band, 1: tile, 2: band, 3: band} | ({4: band} if training else {})
+
+    def launch(kernel: str, work_items: int, **block_rows: int) -> Launch:
+        return Launch(
+            f"linear_attention.{module}:{kernel}",
+            min(work_items, multiprocessors),
+            warps=4,
+            descriptors={f"{name}_desc": ([1, rows, 64], 2) for name, rows in block_rows.items()},
+            work_items=work_items,
+            tokens=tokens,
+            chunks=chunks,
+            chunk_tokens=chunk_tiles * _TILE,
+            token_tiles=token_tiles,
+            eps=eps,
+            HEADS=heads,
+            DIM=dim,
+            STAGES=stages,
+        )
+
+    reduce = launch("project_and_reduce", batch * chunks * blocks, x=_TILE, weight=64, kv=_TILE)
+    mix = launch(
+        "project_and_mix", batch * token_tiles * blocks, x=64, weight=_TILE, operands=64, out=64, q=64
+    )
     return reduce, (batch, chunks, heads, dim + 1, dim), mix
 
 
@@ -195,34 +205,40 @@ def _plan_epilogues(
 def _plan_clip(device: torch.device, rows: int, columns: int, bounds: int) -> Launch:
     blocks = ceil_div(columns, _COLUMN_BLOCK)
     chunks, chunk_rows = _launch.chunking(rows, 256, target_of(device).multiprocessors // blocks)
-    scalars = rows, chunk_rows, bounds
-    kernel = _launch.kernels().clip_overflow
-    return Launch(kernel, chunks * blocks, scalars, 16, COLUMNS=columns, BLOCK_R=256, BLOCK_K=256)
+    return Launch(
+        "linear_attention._kernels:clip_overflow",
+        chunks * blocks,
+        warps=16,
+        rows=rows,
+        chunk_rows=chunk_rows,
+        bounds=bounds,
+        COLUMNS=columns,
+        BLOCK_R=256,
+        BLOCK_K=256,
+    )
 
 
-def _column_sums(dy: Tensor, marks: Tensor | None, masked: Tensor | None) -> Tensor:
+def _column_sums(dy: Tensor, clipped: Tensor | None, masked: Tensor | None) -> Tensor:
     dy = unit_stride(dy)
     launch, chunks = _plan_sums(dy.device, dy.shape, dy.stride(0))
     partials = dy.new_empty((chunks, dy.shape[1]), dtype=torch.float32)
-    launch(dy, marks, masked, partials)
-    return add_partials(partials).to(dy.dtype)
+    launch(dy, clipped, masked, partials)
+    return add_partial_sums(partials).to(dy.dtype)
 
 
 @plan_cache
 def _plan_sums(device: torch.device, shape: tuple[int, ...], stride: int) -> tuple[Launch, int]:
-    rows, columns = shape
-    tile, blocks, align = (
-        _configs.sums_tile(),
-        ceil_div(columns, _COLUMN_BLOCK),
-        common_alignment(columns, stride),
-    )
+    (rows, columns), tile = shape, _configs.sums_tile()
+    blocks, align = ceil_div(columns, _COLUMN_BLOCK), common_alignment(columns, stride)
     wanted = target_of(device).multiprocessors * tile.programs_per_sm // blocks
     chunks, chunk_rows = _launch.chunking(rows, tile.tokens, wanted)
     launch = Launch(
-        _launch.kernels().column_sums,
+        "linear_attention._kernels:column_sums",
         chunks * blocks,
-        (rows, chunk_rows, stride // align),
         tile.warps,
+        rows=rows,
+        chunk_rows=chunk_rows,
+        dy_row=stride // align,
         COLUMNS=columns,
         ALIGN=align,
         BLOCK_R=tile.tokens,

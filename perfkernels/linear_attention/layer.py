@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfkernels._runtime import compat
 from perfkernels._runtime.autocast import autocast
 from perfkernels._runtime.autograd import first_order_only
 from perfkernels._runtime.checks import check_tensor
-from perfkernels._runtime.dispatch import primitive
+from perfkernels._runtime.op import define_op
 from perfkernels.linear_attention import _launch_layer
 
 
@@ -47,32 +48,32 @@ def _parameter(name: str, value: Tensor | None, shape: tuple[int, ...], x: Tenso
     return value
 
 
-_forward: Any = primitive(
-    "lite_mla",
-    _launch_layer.forward,
-    None,
-    lambda x, *rest: _launch_layer.empty_results(x, rest[-3], rest[-1]),
+_forward = define_op(
+    "lite_mla(Tensor x, Tensor qkv_weight, Tensor? qkv_bias, Tensor proj_weight, Tensor? proj_bias,"
+    " SymInt heads, float eps, bool training) -> Tensor[]",
+    launch=_launch_layer.forward,
+    fake=lambda x, *rest: _launch_layer.empty_results(x, heads=rest[-3], training=rest[-1]),
 )
-_unclip = primitive(
-    "lite_mla_unclip",
-    _launch_layer.unclip,
-    None,
-    lambda dy, *_: (dy.new_empty(dy.shape), dy.new_empty(dy.shape[1])),
+_unclip = define_op(
+    "lite_mla_unclip(Tensor dy, Tensor marks) -> (Tensor, Tensor)",
+    launch=_launch_layer.unclip,
+    fake=lambda dy, *_: (dy.new_empty(dy.shape), dy.new_empty(dy.shape[1])),
 )
-_column_sums = primitive(
-    "lite_mla_bias_gradient", _launch_layer.column_sums, None, lambda dy: dy.new_empty(dy.shape[1])
+_column_sums = define_op(
+    "lite_mla_bias_gradient(Tensor dy) -> Tensor",
+    launch=_launch_layer.column_sums,
+    fake=lambda dy: dy.new_empty(dy.shape[1]),
 )
-_query_gradient = primitive(
-    "lite_mla_query_gradient",
-    _launch_layer.query_gradient,
-    None,
-    lambda dy, proj_weight, q, state, eps: (dy.new_empty(dy.shape), state.new_empty(state.shape)),
+_query_gradient = define_op(
+    "lite_mla_query_gradient(Tensor dy, Tensor proj_weight, Tensor q, Tensor state, float eps)"
+    " -> (Tensor, Tensor)",
+    launch=_launch_layer.query_gradient,
+    fake=lambda dy, proj_weight, q, state, eps: (dy.new_empty(dy.shape), state.new_empty(state.shape)),
 )
-_key_value_gradient = primitive(
-    "lite_mla_key_value_gradient",
-    _launch_layer.key_value_gradient,
-    None,
-    lambda kv, *_: kv.new_empty(kv.shape),
+_key_value_gradient = define_op(
+    "lite_mla_key_value_gradient(Tensor kv, Tensor state, Tensor dstate) -> Tensor",
+    launch=_launch_layer.key_value_gradient,
+    fake=lambda kv, *_: kv.new_empty(kv.shape),
 )
 
 
@@ -96,23 +97,23 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, qkv_weight, proj_weight, q, kv, state, mixed, *marks = ctx.saved_tensors
+        x, qkv_weight, proj_weight, q, kv, state, mixed, *clipped = ctx.saved_tensors
         if not torch.compiler.is_compiling():
-            ctx.maybe_clear_saved_tensors()  # unless the graph is retained, each `del` below frees
+            compat.release_saved_tensors(ctx)  # unless the graph is retained, each `del` below frees memory
         wants_x, wants_qkv_weight, wants_qkv_bias = ctx.needs_input_grad[:3]
         wants_proj_weight, wants_proj_bias = ctx.needs_input_grad[3:5]
         dx = dqkv_weight = dqkv_bias = dproj_weight = dproj_bias = None
         width = x.shape[2]
 
         dy = dy.reshape(-1, width)
-        if marks:
-            dy, sums = _unclip(dy, marks[0])
+        if clipped:
+            dy, sums = _unclip(dy, clipped[0])
             dproj_bias = sums if wants_proj_bias else None
         elif wants_proj_bias:
             dproj_bias = _column_sums(dy)
         if wants_proj_weight:
             dproj_weight = dy.t() @ mixed.reshape(-1, width)
-        del mixed, marks
+        del mixed, clipped
 
         if wants_x or wants_qkv_weight or wants_qkv_bias:
             dq, dstate = _query_gradient(dy, proj_weight, q, state, ctx.eps)

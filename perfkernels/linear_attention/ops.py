@@ -1,16 +1,16 @@
-"""Checks, autograd and dispatch for the attention between the projections."""
+"""The public function and the ops of the attention between the projections."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from perfkernels._runtime.autocast import autocast
-from perfkernels._runtime.autograd import first_order_only
-from perfkernels._runtime.backend import is_traced, uses_triton
+from perfkernels._runtime.backend import uses_triton
 from perfkernels._runtime.checks import check_eps, check_rank, check_tensor
-from perfkernels._runtime.dispatch import primitive
+from perfkernels._runtime.op import Gradient, Op, define_op
 from perfkernels.linear_attention import _launch, reference
 from perfkernels.linear_attention._configs import WIDEST_HEAD
 
@@ -43,7 +43,7 @@ def packed_attention(qkv: Tensor, eps: float) -> Tensor:
     check_tensor("qkv", qkv)
     if not runs_kernels(qkv):
         return reference.relu_linear_attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], eps)
-    return _PackedAttention.apply(qkv, eps)
+    return _packed_attention(qkv, eps)
 
 
 def runs_kernels(tensor: Tensor) -> bool:
@@ -64,71 +64,43 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, eps: float) -> Tensor:
-    if not runs_kernels(q) or k.numel() == 0:
-        return reference.relu_linear_attention(q, k, v, eps).contiguous()
-    if is_traced(q, k, v):
-        return _forward_op(q, k, v, eps)[0]
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        return _Attention.apply(q, k, v, eps)
-    return _launch.forward(q, k, v, eps)[0]
+    return (_reference if torch.onnx.is_in_onnx_export() else _attention)(q, k, v, eps)
 
 
-_forward_op = torch.library.custom_op("perfkernels::linear_attention", _launch.forward, mutates_args=())
-_backward = primitive(
-    "linear_attention_backward",
-    _launch.backward,
-    None,
-    lambda dout, q, k, v, state, eps: (q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)),
-)
-_packed_backward = primitive(
-    "packed_linear_attention_backward",
-    _launch.packed_backward,
-    None,
-    lambda dout, qkv, *_: qkv.new_empty(qkv.shape),
-)
+def _reference(q: Tensor, k: Tensor, v: Tensor, eps: float) -> Tensor:
+    return reference.relu_linear_attention(q, k, v, eps).contiguous()
 
 
-@_forward_op.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _empty_outputs(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), _launch.empty_state(q, q.shape[0], q.shape[2], q.shape[3])
 
 
-def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*inputs[:3], output[1])
-    ctx.eps = inputs[3]
+def _save(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    *tensors, ctx.eps = arguments
+    ctx.save_for_backward(*tensors, outputs[1])
 
 
-def _differentiate(ctx: Any, dout: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v, state = ctx.saved_tensors
-    return *_backward(dout, q, k, v, state, ctx.eps), None
-
-
-_forward_op.register_autograd(_differentiate, setup_context=_save_for_op)
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, eps: float) -> Tensor:
-        out, state = _launch.forward(q, k, v, eps)
-        ctx.save_for_backward(q, k, v, state)
-        ctx.eps = eps
-        return out
-
-    backward = staticmethod(first_order_only(_differentiate))
-
-
-class _PackedAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, eps: float) -> Tensor:
-        q, k, v = qkv.unbind(2)
-        out, state = _forward_op(q, k, v, eps) if is_traced(qkv) else _launch.forward(q, k, v, eps)
-        ctx.save_for_backward(qkv, state)
-        ctx.eps = eps
-        return out
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
-        qkv, state = ctx.saved_tensors
-        return _packed_backward(dout, qkv, state, ctx.eps), None
+_attention = define_op(
+    "linear_attention(Tensor q, Tensor k, Tensor v, float eps) -> (Tensor, Tensor)",
+    launch=_launch.forward,
+    reference=_reference,
+    fake=_empty_outputs,
+    gradient=Gradient(_save, lambda ctx, dout: _backward(dout, *ctx.saved_tensors, ctx.eps)),
+)
+_backward: Op = define_op(
+    "linear_attention_backward(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor state, float eps)"
+    " -> (Tensor, Tensor, Tensor)",
+    launch=_launch.backward,
+    fake=lambda dout, q, k, v, *_: (q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)),
+)
+_packed_attention = define_op(
+    "packed_linear_attention(Tensor qkv, float eps) -> (Tensor, Tensor)",
+    launch=_launch.packed_forward,
+    fake=lambda qkv, eps: _empty_outputs(qkv[:, :, 0]),
+    gradient=Gradient(_save, lambda ctx, dout: [_packed_backward(dout, *ctx.saved_tensors, ctx.eps)]),
+)
+_packed_backward: Op = define_op(
+    "packed_linear_attention_backward(Tensor dout, Tensor qkv, Tensor state, float eps) -> Tensor",
+    launch=_launch.packed_backward,
+    fake=lambda dout, qkv, *_: qkv.new_empty(qkv.shape),
+)

@@ -5,9 +5,9 @@ import functools
 import numpy
 import torch
 from torch import Tensor
-from torch.nested._internal.nested_tensor import NestedTensor
 from torch.nn.functional import linear
 
+from perfkernels._runtime import compat
 from perfkernels._runtime.linear import linear_into
 
 
@@ -55,7 +55,7 @@ class StridedBatch(Batch):
         if x.dim() != 3:
             raise ValueError(f"{name} must be nested as (batch, tokens, width), but has {x.dim()} dimensions")
         self.nested = x = x.contiguous()
-        offsets, longest, tokens, width = _read_sizes(name, x._nested_tensor_size().numpy().tobytes())
+        offsets, longest, tokens, width = _read_sizes(name, compat.nested_sizes(x).numpy().tobytes())
         super().__init__(_rows_of(x, tokens, width), offsets, longest)
 
     def project(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -68,38 +68,32 @@ class StridedBatch(Batch):
             result = torch.empty_like(x)
             linear_into(_rows_of(result, *rows.shape), rows, weight, bias)
             return result
-        layout = x._nested_tensor_size(), x._nested_tensor_strides(), x._nested_tensor_storage_offsets()
-        return torch._nested_view_from_buffer(linear(rows, weight, bias).view(-1), *layout)
+        return compat.nested_like(x, linear(rows, weight, bias).view(-1))
 
 
 class JaggedBatch(Batch):
-    """A nested tensor of the jagged layout. Its public calls cost 30 to 80 µs, so inference avoids them."""
+    """A nested tensor of the jagged layout. Inference avoids its public methods, which are slow."""
 
-    def __init__(self, name: str, x: NestedTensor) -> None:
-        if x._values.ndim != 2 or x._ragged_idx != 1:
+    def __init__(self, name: str, x: compat.JaggedTensor) -> None:
+        rows, offsets, ragged_dim, has_holes, longest = compat.jagged_parts(x)
+        if rows.ndim != 2 or ragged_dim != 1:
             raise ValueError(f"{name} must be nested as (batch, tokens, width), but has shape {x.shape}")
-        if x._lengths is not None:
+        if has_holes:
             raise ValueError(f"{name} has holes between its sequences: call .contiguous() on it first")
-        self.nested = x
-        self.direct = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-        rows, longest = x._values if self.direct else x.values(), x._maybe_max_seqlen
-        super().__init__(rows, x._offsets, rows.shape[0] if longest is None else longest)
+        self.nested, self.differentiable = x, torch.is_grad_enabled() or torch.compiler.is_compiling()
+        rows = x.values() if self.differentiable else rows
+        super().__init__(rows, offsets, rows.shape[0] if longest is None else longest)
 
     def longest(self) -> int:
-        return self.nested._get_max_seqlen()
+        return compat.jagged_longest(self.nested)
 
     def project(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        x, rows = self.nested, linear(rows, weight, bias)
-        if self.direct:
-            return NestedTensor(rows, self.offsets, _metadata_cache=x._metadata_cache)
-        return torch.nested.nested_tensor_from_jagged(
-            rows, self.offsets, min_seqlen=x._maybe_min_seqlen, max_seqlen=x._maybe_max_seqlen
-        )
+        return compat.jagged_like(self.nested, linear(rows, weight, bias), self.differentiable)
 
 
 def as_batch(name: str, x: Tensor, batch_first: bool) -> Batch:
     """A nested tensor has its batch first whatever `batch_first` says."""
-    if isinstance(x, NestedTensor):
+    if isinstance(x, compat.JaggedTensor):
         return JaggedBatch(name, x)
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")

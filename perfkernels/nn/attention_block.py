@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from perfkernels._runtime.backend import is_plain
 from perfkernels._runtime.checks import FLOAT_DTYPES, check_rank, check_tensor
-from perfkernels._runtime.modules import is_plain
 from perfkernels.nn.layer_norm import LayerNorm
 from perfkernels.nn.switchback_linear import SwitchBackLinear
 from perfkernels.ragged_attention.ops import WIDEST_HEAD, ragged_attention

@@ -10,7 +10,7 @@ from perfkernels._runtime.autocast import autocast_dtype
 from perfkernels._runtime.checks import FLOAT_DTYPES, check_rank, check_tensor
 from perfkernels.nn._batches import Batch, DenseBatch, as_batch
 from perfkernels.nn._padded_attention import padded_attention
-from perfkernels.ragged_attention._offsets import QUERY_NAMES, check_form
+from perfkernels.ragged_attention.offsets import QUERY_NAMES, check_form
 from perfkernels.ragged_attention.ops import WIDEST_HEAD, attend, attend_packed
 
 _MASK_DTYPES = (torch.bool, *FLOAT_DTYPES)
@@ -48,7 +48,7 @@ class CompositeMHA(nn.MultiheadAttention):
 
     @staticmethod
     def refusal(mha: nn.MultiheadAttention) -> str | None:
-        """Why this class cannot stand in for `mha`, if it cannot."""
+        """Why this class cannot replace `mha`, if it cannot."""
         if mha.bias_k is not None:
             return "add_bias_kv is not supported"
         if mha.add_zero_attn:
@@ -72,7 +72,7 @@ class CompositeMHA(nn.MultiheadAttention):
         if need_weights:
             raise ValueError("need_weights=True is not supported: the attention weights are never formed")
         queries = self._batch("query", query, self.embed_dim)
-        if key is query and value is query and self._qkv_same_embed_dim:
+        if key is query and value is query and self.in_proj_weight is not None:
             keys = values = queries
         else:
             keys = self._batch("key", key, self.kdim)
@@ -91,7 +91,7 @@ class CompositeMHA(nn.MultiheadAttention):
         self, x: Tensor, offsets: Tensor, max_len: int | None = None, *, is_causal: bool = False
     ) -> tuple[Tensor, None]:
         """Self-attention for `x` of shape (tokens, embed_dim), with the offsets of `ragged_attention`."""
-        if not self._qkv_same_embed_dim:
+        if self.in_proj_weight is None:
             raise ValueError("forward_packed is self-attention, so kdim and vdim must equal embed_dim")
         self._check_rows("x", x, self.embed_dim)
         check_form(QUERY_NAMES, offsets, max_len, x)
@@ -123,18 +123,18 @@ class CompositeMHA(nn.MultiheadAttention):
 
     def _project(self, queries: Batch, keys: Batch, values: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v by head. Inputs that are one tensor share a matmul."""
-        batches, shares = [queries, keys, values], [1, 1, 1]
-        if self._qkv_same_embed_dim and values is keys:
-            batches, shares = ([queries], [3]) if keys is queries else ([queries, keys], [1, 2])
-        widths = [share * self.embed_dim for share in shares]
+        batches, counts = [queries, keys, values], [1, 1, 1]
+        if self.in_proj_weight is not None and values is keys:
+            batches, counts = ([queries], [3]) if keys is queries else ([queries, keys], [1, 2])
+        widths = [count * self.embed_dim for count in counts]
         weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
-        if self._qkv_same_embed_dim:
+        if self.in_proj_weight is not None:
             weights = self.in_proj_weight.split(widths)
         biases = [None] * len(widths) if self.in_proj_bias is None else self.in_proj_bias.split(widths)
         parts: list[Tensor] = []
-        for batch, share, weight, bias in zip(batches, shares, weights, biases, strict=True):
-            projected = linear(batch.rows, weight, bias).unflatten(1, (share, self.num_heads, self.head_dim))
-            parts += projected.unbind(1) if share > 1 else [projected.squeeze(1)]
+        for batch, count, weight, bias in zip(batches, counts, weights, biases, strict=True):
+            projected = linear(batch.rows, weight, bias).unflatten(1, (count, self.num_heads, self.head_dim))
+            parts += projected.unbind(1) if count > 1 else [projected.squeeze(1)]
         return parts[0], parts[1], parts[2]
 
     def _batch(self, name: str, x: Tensor, width: int) -> Batch:

@@ -1,17 +1,17 @@
 """A linear layer whose output and input gradient are int8 matmuls."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from perfkernels._runtime import compat
 from perfkernels._runtime.checks import check_tensor
 from perfkernels.switchback.linear import Layer, quantize_weight, switchback_linear
 
 
-class SwitchBackLinear(nn.Linear):
+class SwitchBackLinear(compat.QuantizedModule, nn.Linear):
     """Takes the place of `nn.Linear`, and has its parameters.
 
     Activations are quantized by row. The weight is quantized as a whole, or with `vector_wise_quantization`
@@ -21,6 +21,7 @@ class SwitchBackLinear(nn.Linear):
 
     W_int8: Tensor
     state_W: Tensor
+    _scales_name = "state_W"
 
     def __init__(
         self,
@@ -45,7 +46,7 @@ class SwitchBackLinear(nn.Linear):
 
     @property
     def is_prepared(self) -> bool:
-        return "W_int8" in self._buffers
+        return compat.has_buffer(self, "W_int8")
 
     def prepare_for_eval(self) -> None:
         """Replace `weight` by the buffers `W_int8` and `state_W`, so that it is quantized only once."""
@@ -70,16 +71,8 @@ class SwitchBackLinear(nn.Linear):
         self.register_buffer("W_int8", codes)
         self.register_buffer("state_W", state)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`.half()` must not round the state, which would shift every output."""
-        state = self.state_W if self.is_prepared else None
-        super()._apply(fn, recurse)
-        if state is not None and self.state_W.dtype != state.dtype and not state.is_meta:
-            self.state_W = state.to(self.state_W.device)
-        return self
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """Either form of the weight loads into either form of the layer. `state_dict` is torch's own copy."""
+    def _adapt_state_dict(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Either form of the weight loads into either form of the layer."""
         weight_key, codes_key, state_key = (prefix + name for name in ("weight", "W_int8", "state_W"))
         shape = (self.out_features, self.in_features)
         if self.is_prepared and weight_key in state_dict and state_dict[weight_key].shape == shape:
@@ -91,7 +84,6 @@ class SwitchBackLinear(nn.Linear):
             # Otherwise torch reports the keys, and the weight must still be there afterwards.
             if (state_dict[codes_key].shape, state_dict[state_key].shape) == (shape, (states,)):
                 self._freeze(codes, codes.new_empty(states, dtype=torch.float32))
-        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 # bitsandbytes' names for the three forms.

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from perfkernels._runtime.modules import is_plain
+from perfkernels._runtime.backend import is_plain
 from perfkernels.activation.ops import check_approximate, gelu
 from perfkernels.nn.switchback_linear import SwitchBackLinear
 from perfkernels.switchback.mlp import switchback_mlp

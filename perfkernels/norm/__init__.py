@@ -1,1 +1,1 @@
-"""LayerNorm, on the kernels of the modulate family."""
+"""LayerNorm and modulate (`x * (1 + scale) + shift`), which are one set of kernels."""

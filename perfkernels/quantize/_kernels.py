@@ -3,29 +3,18 @@
 import triton
 import triton.language as tl
 
+from perfkernels._device.codes import exact_codes, magnitude_bits, row_absmax
+from perfkernels._device.rows import (
+    add_chunks,
+    chunks_absmax,
+    load_chunks,
+    store_chunks,
+    store_codes,
+    zero_chunks,
+)
+
 _SIZES = ["rows", "row_units", "width_units", "stride", "tiles"]
 GLOBAL, ROWWISE, COLUMNWISE = (tl.constexpr(scope) for scope in range(3))
-
-
-@triton.jit
-def _magnitude_bits(x):
-    """They order as the magnitudes do, with NaN above infinity. A float maximum would drop the NaN."""
-    return tl.abs(x.to(tl.float32)).to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def _codes(x, absmax):
-    """round-half-to-even(127 · x / absmax), without a division for each element."""
-    value = x.to(tl.float32)
-    if x.dtype != tl.float16:
-        boost = tl.where(absmax < 1e-30, 2.0**64, 1.0)  # or 127 / absmax would overflow
-        value, absmax = value * boost, absmax * boost
-    quotient = value * tl.div_rn(127.0, tl.where(absmax == 0, 1.0, absmax))
-    # That is up to 2 ulp off, which would break a tie the wrong way. A quotient of 16-bit numbers is a tie
-    # or at least 32 ulp from one, so rounding off its last 3 bits puts that right.
-    quotient = ((quotient.to(tl.int32, bitcast=True) + 4) & -8).to(tl.float32, bitcast=True)
-    # Adding 1.5 · 2^23 rounds to even and leaves the integer in the low byte; a NaN leaves 0.
-    return (quotient + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -36,7 +25,7 @@ def quantize_rows(
 ):  # fmt: skip
     """One program owns every n-th tile of whole rows. It reads them once, and writes codes and state.
 
-    With `partials_ptr` it also writes its share of each column's sum, which is a bias gradient. With
+    With `partials_ptr` it also writes a partial sum of each column, which is a bias gradient. With
     `cast_ptr` it first rounds the rows to that dtype, and writes them there.
     """
     columns = tl.arange(0, BLOCK_D)[None, :]
@@ -48,15 +37,42 @@ def quantize_rows(
         if cast_ptr is not None:
             x = x.to(cast_ptr.dtype.element_ty)
             tl.store(cast_ptr + row * DIM + columns, x, inside)
-        absmax = tl.max(_magnitude_bits(x), 1, keep_dims=True).to(tl.float32, bitcast=True)
+        absmax = row_absmax(x)
         # The hint keeps the codes in the layout of x, so that they need not pass through shared memory.
         targets = tl.max_contiguous(row * DIM + columns, (1, 8))
-        tl.store(codes_ptr + targets, _codes(x, absmax), inside)
+        tl.store(codes_ptr + targets, exact_codes(x, absmax), inside)
         tl.store(state_ptr + row, absmax, row < rows)
         if partials_ptr is not None:
             sums += tl.sum(x.to(tl.float32), 0, keep_dims=True)
     if partials_ptr is not None:
         tl.store(partials_ptr + tl.program_id(0) * DIM + columns, sums, columns < DIM)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def quantize_joined(
+    a_ptr, b_ptr, c_ptr, codes_ptr, state_ptr, partials_ptr, rows: tl.int32,
+    DIM: tl.constexpr, CHUNK: tl.constexpr, PER_THREAD: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """One program owns every n-th row of three matrices side by side.
+
+    It reads them once, and writes their codes, their state and a partial sum of each column.
+    """
+    a_sums, b_sums, c_sums = zero_chunks(DIM, CHUNK), zero_chunks(DIM, CHUNK), zero_chunks(DIM, CHUNK)
+    for row in tl.range(tl.program_id(0), rows, tl.num_programs(0), num_stages=STAGES):
+        start = tl.cast(row, tl.int64) * DIM
+        a = load_chunks(a_ptr + start, DIM, CHUNK)
+        b = load_chunks(b_ptr + start, DIM, CHUNK)
+        c = load_chunks(c_ptr + start, DIM, CHUNK)
+        absmax = chunks_absmax(a + b + c)
+        store_codes(codes_ptr + 3 * start, a, absmax, DIM, PER_THREAD)
+        store_codes(codes_ptr + 3 * start + DIM, b, absmax, DIM, PER_THREAD)
+        store_codes(codes_ptr + 3 * start + 2 * DIM, c, absmax, DIM, PER_THREAD)
+        tl.store(state_ptr + row, absmax)
+        a_sums, b_sums, c_sums = add_chunks(a_sums, a), add_chunks(b_sums, b), add_chunks(c_sums, c)
+    partials_ptr += tl.program_id(0) * 3 * DIM
+    store_chunks(partials_ptr, a_sums, DIM, PER_THREAD)
+    store_chunks(partials_ptr + DIM, b_sums, DIM, PER_THREAD)
+    store_chunks(partials_ptr + 2 * DIM, c_sums, DIM, PER_THREAD)
 
 
 @triton.jit
@@ -72,7 +88,7 @@ def absmax_tiles(
     ALIGN: tl.constexpr, SCOPE: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
     STEPS: tl.constexpr,
 ):  # fmt: skip
-    """One program reads STEPS tiles, one below the other, and raises a zeroed state. Order cannot matter."""
+    """One program reads STEPS tiles, one below the other, and updates a zeroed state by atomic max."""
     width = width_units * ALIGN
     row, column = _tile(tl.program_id(0), width, BLOCK_R, BLOCK_D, STEPS)
     state_ptr = state_ptr.to(tl.pointer_type(tl.int32))
@@ -82,9 +98,9 @@ def absmax_tiles(
         x = tl.load(x_ptr + below * stride * ALIGN + column, (below < rows) & (column < width), 0.0)
         if SCOPE == ROWWISE:
             tl.atomic_max(
-                state_ptr + below, tl.max(_magnitude_bits(x), 1, keep_dims=True), below < rows, "relaxed"
+                state_ptr + below, tl.max(magnitude_bits(x), 1, keep_dims=True), below < rows, "relaxed"
             )
-        bits = tl.maximum(bits, _magnitude_bits(x))
+        bits = tl.maximum(bits, magnitude_bits(x))
     if SCOPE == COLUMNWISE:
         tl.atomic_max(state_ptr + column, tl.max(bits, 0, keep_dims=True), column < width, "relaxed")
     elif SCOPE == GLOBAL:
@@ -110,7 +126,7 @@ def quantize_tiles(
     else:
         absmax = tl.load(state_ptr + column, column < width, 1.0)
     targets = column * rows + row if TRANSPOSE else row * width + column
-    tl.store(codes_ptr + targets, _codes(x, absmax), inside)
+    tl.store(codes_ptr + targets, exact_codes(x, absmax), inside)
 
 
 @triton.jit(do_not_specialize=_SIZES)

@@ -5,45 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfkernels._runtime.backend import Target, import_kernels, plan_cache, target_of
+from perfkernels._device.host import WIDEST_QUANTIZED_ROW, add_partial_sums, empty_rows, row_by_row
 from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, next_power_of_2, unit_stride
+from perfkernels._runtime.plans import plan_cache
+from perfkernels._runtime.target import target_of
 from perfkernels.quantize import _configs
 from perfkernels.quantize.reference import COLUMNWISE, GLOBAL, ROWWISE
 
 Layout = tuple[torch.device, int, int, int]
 """The device, rows, width and row stride."""
 
+# The one-pass column quantizer writes 8 codes at a time, and gives each counter a cache line to be polled in.
+_COLUMNS_ROW_ALIGN, _COUNTER_STRIDE = 8, 32
+
 
 def empty_state(x: Tensor, scope: int) -> Tensor:
     return x.new_empty({GLOBAL: 1, ROWWISE: x.shape[0], COLUMNWISE: x.shape[1]}[scope], dtype=torch.float32)
 
 
-def empty_codes(
-    x: Tensor, state: Tensor | None = None, scope: int = ROWWISE, transpose: bool = False
-) -> Tensor:
+def empty_codes(x: Tensor, transpose: bool) -> Tensor:
     return x.new_empty(x.shape[::-1] if transpose else x.shape, dtype=torch.int8)
-
-
-def empty_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor]:
-    state = empty_state(x, ROWWISE)
-    return empty_codes(x), state, state.new_empty(x.shape[1] if sum_columns else 0)
-
-
-def empty_columns(x: Tensor) -> tuple[Tensor, Tensor]:
-    return empty_codes(x, transpose=True), empty_state(x, COLUMNWISE)
-
-
-def empty_cast(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    return empty_codes(x), empty_state(x, ROWWISE), x.new_empty(x.shape, dtype=dtype)
-
-
-def empty_joined(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    state, width = empty_state(a, ROWWISE), 3 * a.shape[1]
-    return a.new_empty((a.shape[0], width), dtype=torch.int8), state, state.new_empty(width)
-
-
-def empty_dequantized(x: Tensor, state: Tensor, out_dtype: torch.dtype) -> Tensor:
-    return x.new_empty(x.shape, dtype=out_dtype)
 
 
 def absmax(x: Tensor, scope: int) -> Tensor:
@@ -53,13 +34,12 @@ def absmax(x: Tensor, scope: int) -> Tensor:
 
 
 def codes(x: Tensor, state: Tensor, scope: int, transpose: bool) -> Tensor:
-    x, result = unit_stride(x), empty_codes(x, transpose=transpose)
+    x, result = unit_stride(x), empty_codes(x, transpose)
     _codes_launch(_layout(x), scope, transpose)(x, state.contiguous(), result)
     return result
 
 
 def quantize_columns(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The transposed codes, and the state."""
     x, width = unit_stride(x), x.shape[1]
     plan = None if x.data_ptr() % 16 else _columns_plan(_layout(x), x.dtype.itemsize)
     if plan is None:
@@ -67,63 +47,47 @@ def quantize_columns(x: Tensor) -> tuple[Tensor, Tensor]:
         return codes(x, state, COLUMNWISE, True), state
     launch, counters = plan
     state_and_counters = x.new_zeros(width + counters, dtype=torch.float32)
-    result = empty_codes(x, transpose=True)
+    result = empty_codes(x, True)
     launch(x, state_and_counters, result)
     return result, state_and_counters[:width]
 
 
-def quantize_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor]:
+def quantize_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor | None]:
     x = unit_stride(x)
-    if x.shape[1] > _configs.WIDEST_ROW:
+    if x.shape[1] > WIDEST_QUANTIZED_ROW:
         state = absmax(x, ROWWISE)
-        sums = x.sum(0, dtype=torch.float32) if sum_columns else state.new_empty(0)
-        return codes(x, state, ROWWISE, False), state, sums
+        return codes(x, state, ROWWISE, False), state, x.sum(0, dtype=torch.float32) if sum_columns else None
     launch = _rows_launch(_layout(x), sum_columns)
-    result, state = empty_codes(x), empty_state(x, ROWWISE)
+    result, state = empty_rows(x)
     partials = state.new_empty((launch.programs, x.shape[1])) if sum_columns else None
     launch(x, result, state, partials, None)
-    return result, state, state.new_empty(0) if partials is None else add_partials(partials)
+    return result, state, None if partials is None else add_partial_sums(partials)
 
 
 def cast_and_quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    x = unit_stride(x)
-    result, state, cast = empty_cast(x, dtype)
-    if x.shape[1] > _configs.WIDEST_ROW:
+    x, cast = unit_stride(x), x.new_empty(x.shape, dtype=dtype)
+    if x.shape[1] > WIDEST_QUANTIZED_ROW:
         return *quantize_rows(cast.copy_(x), False)[:2], cast
+    result, state = empty_rows(x)
     _rows_launch(_layout(x), False)(x, result, state, None, cast)
     return result, state, cast
 
 
-def quantize_joined(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def quantize_joined(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     rows, dim = a.shape
-    if 3 * dim > _configs.WIDEST_ROW:
+    if 3 * dim > WIDEST_QUANTIZED_ROW:
         return quantize_rows(torch.cat((a, b, c), 1), True)
     launch = _joined_launch(a.device, rows, dim)
-    result, state = a.new_empty((rows, 3 * dim), dtype=torch.int8), empty_state(a, ROWWISE)
+    result, state = empty_rows(a, 3)
     partials = state.new_empty((launch.programs, 3 * dim))
     launch(a.contiguous(), b.contiguous(), c.contiguous(), result, state, partials)
-    return result, state, add_partials(partials)
-
-
-def add_partials(partials: Tensor) -> Tensor:
-    """`partials.sum(0)`, in a third of the time."""
-    sums = partials.new_empty(partials.shape[1])
-    _sums_launch(partials.device, *partials.shape)(partials, sums)
-    return sums
+    return result, state, add_partial_sums(partials)
 
 
 def dequantize_rows(x: Tensor, state: Tensor, out_dtype: torch.dtype) -> Tensor:
-    x, result = unit_stride(x), empty_dequantized(x, state, out_dtype)
+    x, result = unit_stride(x), x.new_empty(x.shape, dtype=out_dtype)
     _dequantize_launch(_layout(x))(x, state.contiguous(), result)
     return result
-
-
-def _kernels() -> Any:
-    return import_kernels("perfkernels.quantize._kernels")
-
-
-def _fused_kernels() -> Any:
-    return import_kernels("perfkernels.quantize._kernels_fused")
 
 
 def _layout(x: Tensor) -> Layout:
@@ -138,10 +102,12 @@ def _rows_launch(layout: Layout, sum_columns: bool) -> Launch:
     tile = _configs.row_tile(target, dim, sum_columns)
     tiles = ceil_div(rows, tile.rows)
     return Launch(
-        _kernels().quantize_rows,
+        "quantize._kernels:quantize_rows",
         min(tiles, target.multiprocessors * tile.programs_per_sm or tiles),
-        (rows, stride // align, tiles),
         tile.warps,
+        rows=rows,
+        stride=stride // align,
+        tiles=tiles,
         DIM=dim,
         ALIGN=align,
         BLOCK_R=tile.rows,
@@ -150,43 +116,17 @@ def _rows_launch(layout: Layout, sum_columns: bool) -> Launch:
     )
 
 
-def row_by_row(
-    kernel: Any, target: Target, rows: int, dim: int, tile: _configs.Chunks, **constants: Any
-) -> Launch:
-    """Of a kernel that holds one contiguous row at a time, as chunks."""
-    programs = min(rows, target.multiprocessors * tile.programs_per_sm or rows)
-    constants |= {"CHUNK": tile.warps * 32 * tile.per_thread, "PER_THREAD": tile.per_thread}
-    return Launch(kernel, programs, (rows,), tile.warps, DIM=dim, STAGES=tile.stages, **constants)
-
-
 @plan_cache
 def _joined_launch(device: torch.device, rows: int, dim: int) -> Launch:
     target = target_of(device)
-    return row_by_row(
-        _fused_kernels().quantize_joined, target, rows, dim, _configs.joined_chunks(target, dim)
-    )
-
-
-@plan_cache
-def _sums_launch(device: torch.device, parts: int, dim: int) -> Launch:
-    target = target_of(device)
-    tile = _configs.sums_tile(target, dim)
-    return Launch(
-        _fused_kernels().column_sums,
-        ceil_div(dim, tile.columns),
-        (parts,),
-        tile.warps,
-        DIM=dim,
-        BLOCK_P=tile.rows,
-        BLOCK_D=tile.columns,
-        EARLY=target.has_hopper_features,
-    )
+    chunks = _configs.joined_chunks(target, dim)
+    return row_by_row("quantize._kernels:quantize_joined", target, rows, dim, chunks)
 
 
 @plan_cache
 def _absmax_launch(layout: Layout, scope: int) -> Launch:
     tile = _configs.absmax_tile(scope == COLUMNWISE)
-    return _tiled(_kernels().absmax_tiles, layout, tile, SCOPE=scope, STEPS=tile.steps)
+    return _tiled("quantize._kernels:absmax_tiles", layout, tile, SCOPE=scope)
 
 
 @plan_cache
@@ -194,51 +134,57 @@ def _codes_launch(layout: Layout, scope: int, transpose: bool) -> Launch:
     row_align = 16 if transpose and layout[1] % 16 == 0 else 1
     tile = _configs.codes_tile(transpose, row_align > 1)
     return _tiled(
-        _kernels().quantize_tiles, layout, tile, ROW_ALIGN=row_align, SCOPE=scope, TRANSPOSE=transpose
+        "quantize._kernels:quantize_tiles", layout, tile, row_align, SCOPE=scope, TRANSPOSE=transpose
     )
 
 
 @plan_cache
 def _columns_plan(layout: Layout, itemsize: int) -> tuple[Launch, int] | None:
-    """The one-pass launch, and the room for its counters.
+    """The one-pass launch, and the number of words that its counters take.
 
-    None where it could not move whole words, or a strip has more tiles than the card is sure to hold.
+    None if it could not move whole words, or if a column has more tiles than are sure to run at once.
     """
     device, rows, width, stride = layout
-    target, tile = target_of(device), _configs.columns_tile(itemsize)
-    if not target.has_hopper_features or ceil_div(rows, tile.rows) > target.multiprocessors:
+    target = target_of(device)
+    tile = _configs.columns_tile(target, itemsize)
+    if not tile or ceil_div(rows, tile.rows) > target.multiprocessors:
         return None
-    kernels = import_kernels("perfkernels.quantize._kernels_hopper")
-    if rows % kernels.RUN.value or common_alignment(width, stride) < 4:
+    if rows % _COLUMNS_ROW_ALIGN or common_alignment(width, stride) < 4:
         return None
     launch = _tiled(
-        kernels.quantize_columns,
+        "quantize._kernels_hopper:quantize_columns",
         layout,
         tile,
-        ceil_div(_configs.PREFETCH_BYTES, rows * tile.columns * itemsize),
-        ROW_ALIGN=kernels.RUN.value,
-        PATIENCE=_configs.PATIENCE,
-        EARLY=True,
+        _COLUMNS_ROW_ALIGN,
+        max_registers=_configs.COLUMNS_REGISTERS,
+        ahead=ceil_div(_configs.PREFETCH_BYTES, rows * tile.columns * itemsize),
+        MOST_POLLS=_configs.MOST_POLLS,
+        COUNTER_STRIDE=_COUNTER_STRIDE,
+        PDL=True,
     )
-    launch.options["maxnreg"] = _configs.COLUMNS_REGISTERS
-    return launch, ceil_div(width, tile.columns) * kernels.COUNTER_STRIDE.value
+    return launch, ceil_div(width, tile.columns) * _COUNTER_STRIDE
 
 
 @plan_cache
 def _dequantize_launch(layout: Layout) -> Launch:
-    return _tiled(_kernels().dequantize_tiles, layout, _configs.codes_tile(False))
+    return _tiled("quantize._kernels:dequantize_tiles", layout, _configs.codes_tile(False))
 
 
-def _tiled(kernel: Any, layout: Layout, tile: _configs.Tile, *scalars: int, **constants: Any) -> Launch:
+def _tiled(kernel: str, layout: Layout, tile: _configs.Tile, row_align: int = 1, **arguments: Any) -> Launch:
     _, rows, width, stride = layout
     align = common_alignment(width, stride)
     return Launch(
         kernel,
         ceil_div(rows, tile.rows * tile.steps) * ceil_div(width, tile.columns),
-        (rows // constants.get("ROW_ALIGN", 1), width // align, stride // align, *scalars),
         tile.warps,
+        rows=rows,
+        row_units=rows // row_align,
+        width_units=width // align,
+        stride=stride // align,
         ALIGN=align,
+        ROW_ALIGN=row_align,
         BLOCK_R=tile.rows,
         BLOCK_D=tile.columns,
-        **constants,
+        STEPS=tile.steps,
+        **arguments,
     )

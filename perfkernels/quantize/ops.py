@@ -1,30 +1,58 @@
-"""Checks and dispatch for the quantizers. None of them has a gradient."""
+"""The public functions and the ops of the quantizers. None of them has a gradient."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from perfkernels._device.host import empty_rows
 from perfkernels._runtime.checks import check_out_dtype, check_rank, check_tensor, check_vector
-from perfkernels._runtime.dispatch import primitive
+from perfkernels._runtime.op import define_op
 from perfkernels.quantize import _launch, reference
-from perfkernels.quantize.reference import GLOBAL
+from perfkernels.quantize.reference import COLUMNWISE, GLOBAL
 
-# On matrices, unchecked: the steps that layers are made of.
-absmax = primitive("absmax", _launch.absmax, reference.absmax, _launch.empty_state)
-codes = primitive("int8_codes", _launch.codes, reference.codes, _launch.empty_codes)
-quantize_rows = primitive("quantize_rows", _launch.quantize_rows, reference.quantize_rows, _launch.empty_rows)
-quantize_columns = primitive(
-    "quantize_columns", _launch.quantize_columns, reference.quantize_columns, _launch.empty_columns
+# Layers are made of these ops, which take matrices and check nothing.
+absmax = define_op(
+    "absmax(Tensor x, SymInt scope) -> Tensor",
+    launch=_launch.absmax,
+    reference=reference.absmax,
+    fake=_launch.empty_state,
 )
-cast_and_quantize = primitive(
-    "cast_and_quantize", _launch.cast_and_quantize, reference.cast_and_quantize, _launch.empty_cast
+codes = define_op(
+    "int8_codes(Tensor x, Tensor state, SymInt scope, bool transpose) -> Tensor",
+    launch=_launch.codes,
+    reference=reference.codes,
+    fake=lambda x, state, scope, transpose: _launch.empty_codes(x, transpose),
 )
-quantize_joined = primitive(
-    "quantize_joined", _launch.quantize_joined, reference.quantize_joined, _launch.empty_joined
+quantize_rows = define_op(
+    "quantize_rows(Tensor x, bool sum_columns) -> (Tensor, Tensor, Tensor)",
+    launch=_launch.quantize_rows,
+    reference=reference.quantize_rows,
+    fake=lambda x, sum_columns: (*empty_rows(x), _launch.empty_state(x, COLUMNWISE) if sum_columns else None),
 )
-dequantize_rows = primitive(
-    "dequantize_rows", _launch.dequantize_rows, reference.dequantize_rows, _launch.empty_dequantized
+quantize_columns = define_op(
+    "quantize_columns(Tensor x) -> (Tensor, Tensor)",
+    launch=_launch.quantize_columns,
+    reference=reference.quantize_columns,
+    fake=lambda x: (_launch.empty_codes(x, True), _launch.empty_state(x, COLUMNWISE)),
+)
+cast_and_quantize = define_op(
+    "cast_and_quantize(Tensor x, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
+    launch=_launch.cast_and_quantize,
+    reference=reference.cast_and_quantize,
+    fake=lambda x, dtype: (*empty_rows(x), x.new_empty(x.shape, dtype=dtype)),
+)
+quantize_joined = define_op(
+    "quantize_joined(Tensor a, Tensor b, Tensor c) -> (Tensor, Tensor, Tensor)",
+    launch=_launch.quantize_joined,
+    reference=reference.quantize_joined,
+    fake=lambda a, b, c: (*empty_rows(a, 3), a.new_empty(3 * a.shape[1], dtype=torch.float32)),
+)
+dequantize_rows = define_op(
+    "dequantize_rows(Tensor x, Tensor state, ScalarType out_dtype) -> Tensor",
+    launch=_launch.dequantize_rows,
+    reference=reference.dequantize_rows,
+    fake=lambda x, state, out_dtype: x.new_empty(x.shape, dtype=out_dtype),
 )
 
 

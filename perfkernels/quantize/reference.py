@@ -1,7 +1,7 @@
 """The maths, in plain torch, on matrices.
 
 A code is round-half-to-even(127 · x / absmax), and the state is absmax itself, in fp32. Where absmax is
-zero or not finite the codes are 0, so a NaN or an infinity lives on in the state alone.
+zero or not finite the codes are 0, so a NaN or an infinity shows only in the state.
 """
 
 import torch
@@ -24,10 +24,10 @@ def codes(x: Tensor, state: Tensor, scope: int, transpose: bool) -> Tensor:
     return (result.t() if transpose else result).contiguous()
 
 
-def quantize_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, the state, and each column's sum in fp32, which is empty unless asked for."""
+def quantize_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The codes, the state, and if asked for, each column's sum in fp32."""
     state = absmax(x, ROWWISE)
-    sums = x.sum(0, dtype=torch.float32) if sum_columns else state.new_empty(0)
+    sums = x.sum(0, dtype=torch.float32) if sum_columns else None
     return codes(x, state, ROWWISE, False), state, sums
 
 
@@ -43,7 +43,7 @@ def cast_and_quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Te
     return *quantize_rows(cast, False)[:2], cast
 
 
-def quantize_joined(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def quantize_joined(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     """`quantize_rows`, with its sums, of three matrices of one shape, side by side."""
     return quantize_rows(torch.cat((a, b, c), 1), True)
 

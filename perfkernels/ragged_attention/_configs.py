@@ -1,26 +1,29 @@
-"""Launch settings of ragged attention. `python -m scripts.tuning ragged_attention` finds Hopper's."""
+"""Kernels and settings of ragged attention. `python -m scripts.tuning ragged_attention` finds Hopper's."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from perfkernels._runtime.backend import Target
-from perfkernels._runtime.launch import for_width
+from perfkernels._runtime.target import HOPPER, Feature, for_width, table
 
 WIDEST_HEAD = 512
+HOPPER_FORWARD = "_kernels_hopper:attention_forward_hopper"
 
 
 class Tile(NamedTuple):
     rows: int
     """The queries that a program owns, or the keys, for their gradients."""
     step: int
-    """Rows of the other side in one turn of its loop."""
+    """Rows of the other side in one iteration of its loop."""
     warps: int
     stages: int
     columns: int = WIDEST_HEAD
     """The most columns of a result that a program owns."""
     depth: int = WIDEST_HEAD
     """The most columns that it multiplies at once."""
-    apart: bool = False
-    """Whether dk and dv get a launch each, because both do not fit the registers."""
+    two_launches: bool = False
+    """Whether dk and dv get a launch each, because together they do not fit the registers."""
+    kernel: str = ""
+    """One that replaces the portable kernel, and takes its arguments."""
 
 
 # For 16-bit inputs on Hopper: each entry serves the head sizes up to its key. Small tiles keep several
@@ -38,29 +41,26 @@ _QUERY_GRADIENT = {
 }
 _KEY_GRADIENTS = {
     128: Tile(64, 32, 4, 3),
-    256: Tile(128, 32, 8, 3, apart=True),
-    512: Tile(64, 64, 4, 1, 256, 64, apart=True),
+    256: Tile(128, 32, 8, 3, two_launches=True),
+    512: Tile(64, 64, 4, 1, 256, 64, two_launches=True),
 }
 
 
-def forward_tile(dim: int) -> Tile:
-    """Of the Gluon kernel."""
-    return for_width(_FORWARD, dim)
+def _wgmma_forward_tile(dim: int, itemsize: int, align: int) -> Tile | None:
+    tile = for_width(_FORWARD, dim) if itemsize == 2 and align >= 8 else None  # it copies 16 bytes at a time
+    return tile and tile._replace(kernel=HOPPER_FORWARD)
 
 
-def query_gradient_tile(target: Target, dim: int, itemsize: int) -> Tile:
-    return _choose(_QUERY_GRADIENT, target, dim, itemsize)
-
-
-def key_gradients_tile(target: Target, dim: int, itemsize: int) -> Tile:
-    return _choose(_KEY_GRADIENTS, target, dim, itemsize)
-
-
-def portable_tile(dim: int, itemsize: int) -> Tile:
+def _portable_tile(dim: int, itemsize: int, *_: int) -> Tile:
     if itemsize == 4:
         return Tile(32, 32, 4, 2, 128, 64 if dim <= 64 else 32)
     return Tile(64, 32, 4, 2, 128, 128 if dim <= 128 else 64)
 
 
-def _choose(tuned: dict[int, Tile], target: Target, dim: int, itemsize: int) -> Tile:
-    return for_width(tuned, dim) if target.hopper and itemsize == 2 else portable_tile(dim, itemsize)
+def _for_16_bits(tiles: dict[int, Tile]) -> Callable[[int, int], Tile | None]:
+    return lambda dim, itemsize: for_width(tiles, dim) if itemsize == 2 else None
+
+
+forward_tile = table({Feature.WGMMA | Feature.PDL: _wgmma_forward_tile}, default=_portable_tile)
+query_gradient_tile = table({HOPPER: _for_16_bits(_QUERY_GRADIENT)}, default=_portable_tile)
+key_gradients_tile = table({HOPPER: _for_16_bits(_KEY_GRADIENTS)}, default=_portable_tile)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-# Nothing that changes with the batch size or the length may select a binary.
+# Not specialized, so that a new batch size or length compiles nothing.
 SIZES = [
     "sequences", "tokens", "key_tokens",
     "q_token", "q_head", "k_token", "k_head", "v_token", "v_head", "dy_token", "dy_head",
@@ -39,12 +39,13 @@ def _narrow(offsets_ptr, first, last, low, high, start, end):
 
 @triton.jit
 def locate(slot, lanes, offsets_ptr, other_ptr, sequences, tokens, other_tokens, BLOCK: tl.constexpr):
-    """The slot's first row in its sequence, then that sequence's start and length in both offsets.
+    """Finds a program's rows. Returns the first in its sequence, and both offsets' start and length of that.
 
-    Any rows before the first offset and after the last count as two more sequences. Sequence s then has the
-    slots from start // BLOCK + s on, at most one more than it needs. The search halves the range until
-    `lanes` can read it at once. It clamps each offset between those it has passed, and takes a range that
-    decreases for one sequence, so even bad offsets give every row to exactly one program.
+    Each block of rows has a slot. Rows before the first offset and after the last count as two more
+    sequences. Sequence s has the slots from start // BLOCK + s on, which is at most one more than it needs.
+    A binary search narrows the offsets until the threads can read the rest at once, one for each of `lanes`.
+    It clamps each offset between those that it has passed, and treats a range that decreases as one sequence.
+    So even invalid offsets give every row to exactly one program.
     """
     low, high = sequences * 0, sequences + 2
     start, end, other_start, other_end = low, tokens, low, other_tokens
@@ -79,7 +80,7 @@ def locate(slot, lanes, offsets_ptr, other_ptr, sequences, tokens, other_tokens,
 def _assignment(HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_C: tl.constexpr, REVERSED: tl.constexpr):
     """This program's slot, head and first column.
 
-    Queries are taken last first: those are still in the L2 cache, and have the most keys if causal.
+    The last queries are taken first: they are still in the L2 cache, and have the most keys if causal.
     """
     SPLITS: tl.constexpr = (DIM + BLOCK_C - 1) // BLOCK_C
     program = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSED else tl.program_id(0)
@@ -139,12 +140,12 @@ def _store(span, left, tile, DIM: tl.constexpr):
 
 
 @triton.jit
-def _products(held, a, b, B_ROWS: tl.constexpr, DIM: tl.constexpr):
-    """a · bᵀ of two spans. `held` is the first piece of `a`."""
-    A_ROWS: tl.constexpr = held.shape[0]
-    BLOCK_D: tl.constexpr = held.shape[1]
+def _products(a_piece, a, b, B_ROWS: tl.constexpr, DIM: tl.constexpr):
+    """a · bᵀ of two spans. `a_piece` is the first piece of `a`."""
+    A_ROWS: tl.constexpr = a_piece.shape[0]
+    BLOCK_D: tl.constexpr = a_piece.shape[1]
     if BLOCK_D >= DIM:
-        total = tl.dot(held, _load(b, 0, B_ROWS, BLOCK_D, DIM).T, input_precision=PRECISION)
+        total = tl.dot(a_piece, _load(b, 0, B_ROWS, BLOCK_D, DIM).T, input_precision=PRECISION)
     else:
         total = tl.zeros((A_ROWS, B_ROWS), tl.float32)
         for left in range(0, DIM, BLOCK_D):
@@ -193,7 +194,7 @@ def attention_forward(
     sequences: tl.int32, tokens: tl.int32, key_tokens: tl.int32, scale, q_token: tl.int32, q_head: tl.int64,
     k_token: tl.int32, k_head: tl.int64, v_token: tl.int32, v_head: tl.int64,
     HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
-    EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M queries of one head of one sequence.
@@ -201,7 +202,7 @@ def attention_forward(
     It reads them and that head's keys and values once, and writes their rows of y.
     """
     slot, head, left = _assignment(HEADS, DIM, BLOCK_C, True)
-    if EARLY:
+    if PDL:
         gdc_wait()
     first_row, start, length, key_start, keys = locate(
         slot, tl.arange(0, 128), offsets_ptr, key_offsets_ptr, sequences, tokens, key_tokens, BLOCK_M
@@ -219,17 +220,17 @@ def attention_forward(
         q_ptr, k_ptr, v_ptr, strides, head, start, rows, key_start, keys, HEADS, DIM, ALIGN, PACKED
     )
 
-    held = _load(q, 0, BLOCK_M, BLOCK_D, DIM)
-    highest = tl.full((BLOCK_M,), -INFINITY, tl.float32)
+    a_piece = _load(q, 0, BLOCK_M, BLOCK_D, DIM)
+    row_max = tl.full((BLOCK_M,), -INFINITY, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
     y = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
     for first_key in tl.range(0, keys, BLOCK_N, num_stages=STAGES):
-        scores = _products(held, q, _skip(k, first_key), BLOCK_N, DIM)
+        scores = _products(a_piece, q, _skip(k, first_key), BLOCK_N, DIM)
         scores = _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL)
-        previous, highest = highest, tl.maximum(highest, tl.max(scores, 1) * (scale * LOG2_E))
-        shift = highest
+        previous, row_max = row_max, tl.maximum(row_max, tl.max(scores, 1) * (scale * LOG2_E))
+        shift = row_max
         if mask_ptr is not None:  # otherwise every query sees the first key
-            shift = tl.where(highest == -INFINITY, 0.0, highest)
+            shift = tl.where(row_max == -INFINITY, 0.0, row_max)
         weights = tl.exp2(scores * (scale * LOG2_E) - shift[:, None])
         decay = tl.exp2(previous - shift)
         total = total * decay + tl.sum(weights, 1)
@@ -240,7 +241,7 @@ def attention_forward(
     _store(_span(y_ptr, start, rows, head, HEADS, 1, DIM), left, y, DIM)
     if lse_ptr is not None:
         row = tl.arange(0, BLOCK_M)
-        lse = tl.where(total == 0, INFINITY, highest + tl.log2(total))
+        lse = tl.where(total == 0, INFINITY, row_max + tl.log2(total))
         tl.store(lse_ptr + head * tokens + start + row, lse, (row < rows) & (left == 0))
 
 
@@ -251,7 +252,7 @@ def query_gradient(
     k_token: tl.int32, k_head: tl.int64, v_token: tl.int32, v_head: tl.int64,
     dy_token: tl.int32, dy_head: tl.int64,
     HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
-    EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M queries of one head of one sequence.
@@ -259,7 +260,7 @@ def query_gradient(
     It reads their q, y and dy, and that head's keys and values. It writes dq, and delta = Σ y · dy.
     """
     slot, head, left = _assignment(HEADS, DIM, BLOCK_C, True)
-    if EARLY:
+    if PDL:
         gdc_wait()
     first_row, start, length, key_start, keys = locate(
         slot, tl.arange(0, 128), offsets_ptr, key_offsets_ptr, sequences, tokens, key_tokens, BLOCK_M
@@ -281,8 +282,8 @@ def query_gradient(
 
     row = tl.arange(0, BLOCK_M)
     lse = tl.load(lse_ptr + head * tokens + start + row, row < rows, INFINITY)
-    held_q, held_dy = _load(q, 0, BLOCK_M, BLOCK_D, DIM), _load(dy, 0, BLOCK_M, BLOCK_D, DIM)
-    delta = tl.sum(held_dy.to(tl.float32) * _load(y, 0, BLOCK_M, BLOCK_D, DIM), 1)
+    q_piece, dy_piece = _load(q, 0, BLOCK_M, BLOCK_D, DIM), _load(dy, 0, BLOCK_M, BLOCK_D, DIM)
+    delta = tl.sum(dy_piece.to(tl.float32) * _load(y, 0, BLOCK_M, BLOCK_D, DIM), 1)
     for piece in range(BLOCK_D, DIM, BLOCK_D):
         delta += tl.sum(
             _load(dy, piece, BLOCK_M, BLOCK_D, DIM).to(tl.float32) * _load(y, piece, BLOCK_M, BLOCK_D, DIM), 1
@@ -291,8 +292,8 @@ def query_gradient(
 
     dq = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
     for first_key in tl.range(0, keys, BLOCK_N, num_stages=STAGES):
-        scores = _products(held_q, q, _skip(k, first_key), BLOCK_N, DIM)
-        dweights = _products(held_dy, dy, _skip(v, first_key), BLOCK_N, DIM)
+        scores = _products(q_piece, q, _skip(k, first_key), BLOCK_N, DIM)
+        dweights = _products(dy_piece, dy, _skip(v, first_key), BLOCK_N, DIM)
         scores = _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL)
         dscores = tl.exp2(scores * (scale * LOG2_E) - lse[:, None]) * (dweights - delta[:, None])
         columns = _load(_skip(k, first_key), left, BLOCK_N, BLOCK_C, DIM)
@@ -307,7 +308,7 @@ def key_gradients(
     k_token: tl.int32, k_head: tl.int64, v_token: tl.int32, v_head: tl.int64,
     dy_token: tl.int32, dy_head: tl.int64,
     HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
-    EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M keys of one head of one sequence, and works on transposed scores.
@@ -315,7 +316,7 @@ def key_gradients(
     It reads their k and v, and that head's q and dy. It writes dk and dv, or the one that it is given.
     """
     slot, head, left = _assignment(HEADS, DIM, BLOCK_C, False)
-    if EARLY:
+    if PDL:
         gdc_wait()
     own_offsets_ptr = offsets_ptr if key_offsets_ptr is None else key_offsets_ptr
     first_key, key_start, key_length, start, rows = locate(
@@ -325,7 +326,7 @@ def key_gradients(
     if first_key >= key_length:
         return
     key_start, keys = key_start + first_key, key_length - first_key
-    if CAUSAL:  # from here on, query i is level with key i
+    if CAUSAL:  # skip the queries that cannot see these keys, so that query i sees keys up to i
         start, rows = start + first_key, rows - first_key
     key = tl.arange(0, BLOCK_M)
     if mask_ptr is not None:
@@ -337,15 +338,15 @@ def key_gradients(
     )
     dy = _span(dy_ptr, start, rows, head, dy_token, dy_head, ALIGN)
 
-    held_k, held_v = _load(k, 0, BLOCK_M, BLOCK_D, DIM), _load(v, 0, BLOCK_M, BLOCK_D, DIM)
+    k_piece, v_piece = _load(k, 0, BLOCK_M, BLOCK_D, DIM), _load(v, 0, BLOCK_M, BLOCK_D, DIM)
     dk = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
     dv = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
     for first_row in tl.range(0, rows, BLOCK_N, num_stages=STAGES):
         row = first_row + tl.arange(0, BLOCK_N)
         lse = tl.load(lse_ptr + head * tokens + start + row, row < rows, 0.0)
-        scores = _products(held_k, k, _skip(q, first_row), BLOCK_N, DIM)
+        scores = _products(k_piece, k, _skip(q, first_row), BLOCK_N, DIM)
         if dk_ptr is not None:
-            dweights = _products(held_v, v, _skip(dy, first_row), BLOCK_N, DIM)
+            dweights = _products(v_piece, v, _skip(dy, first_row), BLOCK_N, DIM)
         if mask_ptr is not None:
             scores += bias[:, None]
         if CAUSAL:

@@ -1,7 +1,7 @@
 """The forward for 16-bit inputs on Hopper, in Gluon. It takes the arguments of `attention_forward`.
 
-A short sequence gives a program only two or three steps, so most of its life is the wait for its first tiles.
-Triton fetches the queries before it asks for any key. Here all are asked for at once.
+A short sequence gives a program only two or three steps, so it mostly waits for its first tiles. Triton
+would wait for the queries before it loads any key. This kernel starts all those copies at once.
 """
 
 from triton.experimental import gluon
@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_wait
 
+from perfkernels._device.hopper import copy_to_shared
 from perfkernels.ragged_attention._kernels import (
     INFINITY,
     LOG2_E,
@@ -55,16 +56,16 @@ def _addresses(span, ROWS: gl.constexpr, COLUMNS: gl.constexpr, DIM: gl.constexp
 
 
 @gluon.jit
-def _request(buffer, span, DIM: gl.constexpr):
+def _start_copy(buffer, span, DIM: gl.constexpr):
     """Rows past the span's end arrive as zeros."""
-    async_copy.async_copy_global_to_shared(buffer, *_addresses(span, buffer.shape[0], buffer.shape[1], DIM))
+    copy_to_shared(buffer, *_addresses(span, buffer.shape[0], buffer.shape[1], DIM))
 
 
 @gluon.jit
-def _request_block(ring, span, block, wanted, DIM: gl.constexpr):
-    """One group of copies, even if it is empty: waits count groups."""
-    if wanted & (block * ring.shape[1] < span[2]):
-        _request(ring.index(block % ring.shape[0]), _skip(span, block * ring.shape[1]), DIM)
+def _start_block_copy(stages, span, block, wanted, DIM: gl.constexpr):
+    """Commits a group even if it copies nothing, since `wait_group` counts groups."""
+    if wanted & (block * stages.shape[1] < span[2]):
+        _start_copy(stages.index(block % stages.shape[0]), _skip(span, block * stages.shape[1]), DIM)
     async_copy.commit_group()
 
 
@@ -74,18 +75,18 @@ def _step(
     WIDTH: gl.constexpr, MASKED: gl.constexpr, LAST: gl.constexpr, DIM: gl.constexpr, CAUSAL: gl.constexpr,
 ):  # fmt: skip
     """Adds the first WIDTH keys of a block. A buffer is refilled once every warp has passed the next wait."""
-    highest, total, y = state
-    queries, key_ring, value_ring, k, v, first_row, scale = shared
-    STAGES: gl.constexpr = key_ring.shape[0]
+    row_max, total, y = state
+    queries, key_stages, value_stages, k, v, first_row, scale = shared
+    STAGES: gl.constexpr = key_stages.shape[0]
     BLOCK_M: gl.constexpr = queries.shape[0]
-    BLOCK_N: gl.constexpr = key_ring.shape[1]
+    BLOCK_N: gl.constexpr = key_stages.shape[1]
     LAYOUT: gl.constexpr = _product_layout(BLOCK_M, WIDTH, gl.num_warps())
     ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
     Y_ROWS: gl.constexpr = gl.SliceLayout(1, y.type.layout)
 
     async_copy.wait_group(2 * STAGES - 2)
-    _request_block(value_ring, v, block + STAGES - 1, block > 0, DIM)
-    keys = key_ring.index(block % STAGES).slice(0, WIDTH)
+    _start_block_copy(value_stages, v, block + STAGES - 1, block > 0, DIM)
+    keys = key_stages.index(block % STAGES).slice(0, WIDTH)
     scores = gl.zeros([BLOCK_M, WIDTH], gl.float32, LAYOUT)
     scores = warpgroup_mma(queries, keys.permute((1, 0)), scores, use_acc=False)
     key = block * BLOCK_N + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
@@ -96,11 +97,11 @@ def _step(
         if CAUSAL:
             seen &= key[None, :] <= first_row + gl.arange(0, BLOCK_M, ROWS)[:, None]
         scores = gl.where(seen, scores, -INFINITY)
-    previous = gl.convert_layout(highest, ROWS)
-    highest = gl.maximum(previous, gl.max(scores, 1) * (scale * LOG2_E))
-    shift = highest
+    previous = gl.convert_layout(row_max, ROWS)
+    row_max = gl.maximum(previous, gl.max(scores, 1) * (scale * LOG2_E))
+    shift = row_max
     if mask_ptr is not None:
-        shift = gl.where(highest == -INFINITY, 0.0, highest)
+        shift = gl.where(row_max == -INFINITY, 0.0, row_max)
     weights = gl.exp2(scores * (scale * LOG2_E) - shift[:, None])
     decay = gl.convert_layout(gl.exp2(previous - shift), Y_ROWS)
     total = total * decay + gl.convert_layout(gl.sum(weights, 1), Y_ROWS)
@@ -114,9 +115,9 @@ def _step(
 
     async_copy.wait_group(2 * STAGES - 2)
     if not LAST:
-        _request_block(key_ring, k, block + STAGES, True, DIM)
-    y = warpgroup_mma(operand, value_ring.index(block % STAGES).slice(0, WIDTH), y)
-    return gl.convert_layout(highest, Y_ROWS), total, y
+        _start_block_copy(key_stages, k, block + STAGES, True, DIM)
+    y = warpgroup_mma(operand, value_stages.index(block % STAGES).slice(0, WIDTH), y)
+    return gl.convert_layout(row_max, Y_ROWS), total, y
 
 
 @gluon.jit(do_not_specialize=SIZES)
@@ -125,7 +126,7 @@ def attention_forward_hopper(
     sequences: gl.int32, tokens: gl.int32, key_tokens: gl.int32, scale, q_token: gl.int32, q_head: gl.int64,
     k_token: gl.int32, k_head: gl.int64, v_token: gl.int32, v_head: gl.int64,
     HEADS: gl.constexpr, DIM: gl.constexpr, ALIGN: gl.constexpr, PACKED: gl.constexpr, CAUSAL: gl.constexpr,
-    EARLY: gl.constexpr, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr,
+    PDL: gl.constexpr, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr,
     BLOCK_D: gl.constexpr, BLOCK_C: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M queries of one head of one sequence.
@@ -157,15 +158,15 @@ def attention_forward_hopper(
 
     DTYPE: gl.constexpr = q_ptr.dtype.element_ty
     queries = gl.allocate_shared_memory(DTYPE, [BLOCK_M, BLOCK_D], _shared_layout(BLOCK_D))
-    key_ring = gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, BLOCK_D], _shared_layout(BLOCK_D))
-    value_ring = gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, BLOCK_D], _shared_layout(BLOCK_D))
-    _request(queries, q, DIM)
+    key_stages = gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, BLOCK_D], _shared_layout(BLOCK_D))
+    value_stages = gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, BLOCK_D], _shared_layout(BLOCK_D))
+    _start_copy(queries, q, DIM)
     for stage in gl.static_range(STAGES):
-        _request_block(key_ring, k, stage, True, DIM)
+        _start_block_copy(key_stages, k, stage, True, DIM)
         if stage < STAGES - 1:
-            _request_block(value_ring, v, stage, True, DIM)
+            _start_block_copy(value_stages, v, stage, True, DIM)
         elif stage * BLOCK_N < keys:  # the first step closes this group
-            _request(value_ring.index(stage), _skip(v, stage * BLOCK_N), DIM)
+            _start_copy(value_stages.index(stage), _skip(v, stage * BLOCK_N), DIM)
 
     LAYOUT: gl.constexpr = _product_layout(BLOCK_M, BLOCK_D, gl.num_warps())
     ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
@@ -174,7 +175,7 @@ def attention_forward_hopper(
         gl.zeros([BLOCK_M], gl.float32, ROWS),
         gl.zeros([BLOCK_M, BLOCK_D], gl.float32, LAYOUT),
     )
-    shared = (queries, key_ring, value_ring, k, v, first_row, scale)
+    shared = (queries, key_stages, value_stages, k, v, first_row, scale)
     whole = (gl.minimum(keys, first_row + 1) if CAUSAL else keys) // BLOCK_N
     for block in range(whole):
         state = _step(state, shared, block, mask_ptr, BLOCK_N, False, False, DIM, CAUSAL)
@@ -189,11 +190,11 @@ def attention_forward_hopper(
             state = _step(state, shared, blocks, mask_ptr, 16, True, True, DIM, CAUSAL)
     async_copy.wait_group(0)
 
-    highest, total, y = state
+    row_max, total, y = state
     y = (y * gl.where(total == 0, 0.0, 1 / total)[:, None]).to(DTYPE)
     pointers, inside = _addresses(_span(y_ptr, start, rows, head, HEADS, 1, DIM), BLOCK_M, BLOCK_D, DIM)
     gl.store(pointers, gl.convert_layout(y, pointers.type.layout), inside)
     if lse_ptr is not None:
         row = gl.arange(0, BLOCK_M, ROWS)
-        lse = gl.where(total == 0, INFINITY, highest + gl.log2(total))
+        lse = gl.where(total == 0, INFINITY, row_max + gl.log2(total))
         gl.store(lse_ptr + head * tokens + start + row, lse, row < rows)

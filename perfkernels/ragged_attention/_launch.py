@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from perfkernels._runtime.backend import import_kernels, plan_cache, target_of
 from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, next_power_of_2
+from perfkernels._runtime.plans import plan_cache
+from perfkernels._runtime.target import target_of
 from perfkernels.ragged_attention import _configs
 
 Strides = tuple[tuple[int, ...], ...]
@@ -55,15 +56,15 @@ def backward(
     dq, dk, dv = gradients if strides else gradients * 3
     lse = lse.contiguous()  # hooks on saved tensors may hand them back with other strides
     shared = (q, k, v, *bounds, dy, lse, torch.empty_like(lse))
-    for_queries, for_keys, apart = _backward_launches(problem, strides, dy.stride())
+    for_queries, for_keys, two_launches = _backward_launches(problem, strides, dy.stride())
     for_queries(*shared, y.contiguous(), dq)
-    for wanted in ((dk, None), (None, dv)) if apart else ((dk, dv),):
+    for wanted in ((dk, None), (None, dv)) if two_launches else ((dk, dv),):
         for_keys(*shared, *wanted)
     return gradients
 
 
 def _operands(sources: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Strides]:
-    """A packed matrix stands for all three, which spares the host their views, and has no strides."""
+    """A packed matrix stands for all three, and has no strides. That saves the host three views."""
     if len(sources) == 1:
         packed = sources[0].contiguous()
         return packed, packed, packed, ()
@@ -78,20 +79,11 @@ def _addressable(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _kernels() -> Any:
-    return import_kernels("perfkernels.ragged_attention._kernels")
-
-
 @plan_cache
 def _forward_launch(problem: Problem, strides: Strides) -> Launch:
-    dim, itemsize = problem.dim, problem.dtype.itemsize
-    kernel, tile = _kernels().attention_forward, _configs.portable_tile(dim, itemsize)
-    align = common_alignment(dim, *(step for layout in strides for step in layout[:2]))
-    # Its copies are of 16 bytes.
-    if itemsize == 2 and align >= 8 and target_of(problem.device).has_hopper_features:
-        kernel = import_kernels("perfkernels.ragged_attention._kernels_hopper").attention_forward_hopper
-        tile = _configs.forward_tile(dim)
-    return _launch(kernel, problem, tile, problem.tokens, strides)
+    align = common_alignment(problem.dim, *(step for layout in strides for step in layout[:2]))
+    tile = _configs.forward_tile(target_of(problem.device), problem.dim, problem.dtype.itemsize, align)
+    return _launch("attention_forward", problem, tile, problem.tokens, strides)
 
 
 @plan_cache
@@ -101,34 +93,41 @@ def _backward_launches(
     sizes = target_of(problem.device), problem.dim, problem.dtype.itemsize
     query_tile, key_tile = _configs.query_gradient_tile(*sizes), _configs.key_gradients_tile(*sizes)
     return (
-        _launch(_kernels().query_gradient, problem, query_tile, problem.tokens, strides, dy_strides),
-        _launch(_kernels().key_gradients, problem, key_tile, problem.key_tokens, strides, dy_strides),
-        key_tile.apart,
+        _launch("query_gradient", problem, query_tile, problem.tokens, strides, dy_strides),
+        _launch("key_gradients", problem, key_tile, problem.key_tokens, strides, dy_strides),
+        key_tile.two_launches,
     )
 
 
 def _launch(
-    kernel: Any, problem: Problem, tile: _configs.Tile, owned: int, strides: Strides, *more: tuple[int, ...]
+    kernel: str, problem: Problem, tile: _configs.Tile, owned: int, strides: Strides, *dy: tuple[int, ...]
 ) -> Launch:
-    """Programs share out `owned` tokens."""
+    """`owned` is the number of tokens that the programs divide among them."""
     heads, dim = problem.heads, problem.dim
-    layouts = (*(strides or [(3 * heads * dim, dim)] * 3), *more)
-    steps = [step for layout in layouts for step in (layout[0], layout[1] if heads > 1 else 0)]
-    align = common_alignment(dim, *steps)
+    steps: dict[str, Any] = {}
+    for name, layout in zip(
+        ("q", "k", "v", "dy"), (*(strides or [(3 * heads * dim, dim)] * 3), *dy), strict=False
+    ):
+        steps |= {f"{name}_token": layout[0], f"{name}_head": layout[1] if heads > 1 else 0}
+    align = common_alignment(dim, *steps.values())
     padded = max(next_power_of_2(dim), 16)
     columns = min(tile.columns, padded)
     slots = owned // tile.rows + problem.sequences + 2  # see `locate`
     return Launch(
-        kernel,
+        f"ragged_attention.{tile.kernel or f'_kernels:{kernel}'}",
         slots * heads * ceil_div(dim, columns),
-        (problem.sequences, problem.tokens, problem.key_tokens, problem.scale, *(s // align for s in steps)),
         tile.warps,
+        sequences=problem.sequences,
+        tokens=problem.tokens,
+        key_tokens=problem.key_tokens,
+        scale=problem.scale,
+        **{name: step // align for name, step in steps.items()},
         HEADS=heads,
         DIM=dim,
         ALIGN=align,
         PACKED=not strides,
         CAUSAL=problem.causal,
-        EARLY=target_of(problem.device).has_hopper_features,
+        PDL=target_of(problem.device).has_pdl,
         BLOCK_M=tile.rows,
         BLOCK_N=tile.step,
         BLOCK_D=min(tile.depth, padded),

@@ -1,18 +1,19 @@
-"""Checks, autograd and dispatch for ragged attention."""
+"""The public function and the ops of ragged attention."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from perfkernels._runtime.autocast import autocast_dtype
-from perfkernels._runtime.autograd import first_order_only, quick_apply
-from perfkernels._runtime.backend import is_traced, uses_triton
+from perfkernels._runtime.backend import is_traced, launches_directly
 from perfkernels._runtime.checks import check_rank, check_tensor
+from perfkernels._runtime.op import Gradient, Op, define_op
 from perfkernels.ragged_attention import _launch, reference
 from perfkernels.ragged_attention._configs import WIDEST_HEAD
-from perfkernels.ragged_attention._offsets import KEY_NAMES, QUERY_NAMES, check_form, on_device
+from perfkernels.ragged_attention.offsets import KEY_NAMES, QUERY_NAMES, check_form, on_device
 
 
 def ragged_attention(
@@ -89,50 +90,34 @@ def attend(
     scale: float,
 ) -> Tensor:
     """For arguments whose form is checked. `key_mask` is contiguous, and as in `reference.attention`."""
-    if q.is_meta or is_traced(q, k, v):
-        return _forward_op(q, k, v, offsets, key_offsets, key_mask, max_len, max_key_len, causal, scale)[0]
-    bounds = *_place(q, k, offsets, key_offsets, max_len, max_key_len, max_len is None), key_mask
-    if not _launches(q, k):
-        return reference.attention(q, k, v, *_explicit(q, k, bounds), causal, scale)
-    return _run(_problem(q, k, offsets, causal, scale), bounds, q, k, v)
+    if not (q.is_meta or is_traced(q, k, v)):  # now, so that the backward saves the copies on the device
+        offsets, key_offsets = _on_device(q, k, offsets, key_offsets, max_len, max_key_len)
+        max_len = q.shape[0]
+    return _attention(q, k, v, offsets, key_offsets, key_mask, max_len, max_key_len, causal, scale)
 
 
 def attend_packed(
     qkv: Tensor, heads: int, offsets: Tensor, key_mask: Tensor | None, max_len: int | None, causal: bool
 ) -> Tensor:
     """Self-attention from (tokens, 3 · width) to (tokens, width). The backward writes one gradient, too."""
-    tokens, dim = qkv.shape[0], qkv.shape[1] // (3 * heads)
-    if is_traced(qkv) or not _launches(qkv, qkv):
-        q, k, v = qkv.unflatten(1, (3, heads, dim)).unbind(1)
-        return attend(q, k, v, offsets, None, key_mask, max_len, None, causal, dim**-0.5).flatten(1)
-    bounds = on_device(QUERY_NAMES, offsets, max_len, qkv, max_len is None), None, key_mask
-    sizes = offsets.shape[0] - 1, tokens, tokens, heads, dim
-    return _run(_launch.Problem(qkv.device, qkv.dtype, *sizes, causal, dim**-0.5), bounds, qkv)
+    if not launches_directly(qkv):
+        q, k, v = qkv.unflatten(1, (3, heads, qkv.shape[1] // (3 * heads))).unbind(1)
+        return attend(q, k, v, offsets, None, key_mask, max_len, None, causal, q.shape[2] ** -0.5).flatten(1)
+    offsets = on_device(QUERY_NAMES, offsets, max_len, qkv, max_len is None)
+    return _packed_attention(qkv, offsets, key_mask, heads, causal)
 
 
-def _launches(q: Tensor, k: Tensor) -> bool:
-    return uses_triton(q) and q.numel() > 0 and k.numel() > 0
-
-
-def _place(
+def _on_device(
     q: Tensor,
     k: Tensor,
     offsets: Tensor,
-    key_offsets: Tensor | None,
+    key_offsets: Any,
     max_len: int | None,
-    max_key_len: int | None,
-    wait: bool,
+    max_key_len: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
+    wait = max_len is None
     offsets = on_device(QUERY_NAMES, offsets, max_len, q, wait)
     return offsets, None if key_offsets is None else on_device(KEY_NAMES, key_offsets, max_key_len, k, wait)
-
-
-def _explicit(q: Tensor, k: Tensor, bounds: _launch.Bounds) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The bounds as the reference takes them."""
-    offsets, key_offsets, key_mask = bounds
-    if q.numel() == 0 or k.numel() == 0:  # any offsets give the same, and these need no wait
-        return torch.tensor([0, q.shape[0]], device="cpu"), torch.tensor([0, k.shape[0]], device="cpu"), None
-    return offsets, offsets if key_offsets is None else key_offsets, key_mask
 
 
 def _problem(q: Tensor, k: Tensor, offsets: Tensor, causal: bool, scale: float) -> _launch.Problem:
@@ -141,88 +126,91 @@ def _problem(q: Tensor, k: Tensor, offsets: Tensor, causal: bool, scale: float) 
     return _launch.Problem(q.device, q.dtype, *sizes, causal, scale)
 
 
-def _run(problem: _launch.Problem, bounds: _launch.Bounds, *sources: Tensor) -> Tensor:
-    if torch.is_grad_enabled() and any(source.requires_grad for source in sources):
-        return _apply(problem, bounds, *sources)
-    return _launch.forward(problem, sources, bounds, False)[0]
+def _packed_problem(qkv: Tensor, offsets: Tensor, heads: int, causal: bool) -> _launch.Problem:
+    tokens, dim = qkv.shape[0], qkv.shape[1] // (3 * heads)
+    sizes = offsets.shape[0] - 1, tokens, tokens, heads, dim
+    return _launch.Problem(qkv.device, qkv.dtype, *sizes, causal, dim**-0.5)
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, problem: _launch.Problem, bounds: _launch.Bounds, *sources: Tensor) -> Tensor:
-        y, lse = _launch.forward(problem, sources, bounds, True)
-        ctx.save_for_backward(*bounds, y, lse, *sources)
-        ctx.problem = problem
-        return y
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        offsets, key_offsets, key_mask, y, lse, *sources = ctx.saved_tensors
-        bounds = offsets, key_offsets, key_mask
-        return None, None, *_launch.backward(ctx.problem, sources, bounds, y, lse, dy)
+def _forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
+    key_offsets, key_mask, max_len, max_key_len, causal, scale, training = rest
+    bounds = *_on_device(q, k, offsets, key_offsets, max_len, max_key_len), key_mask
+    return _launch.forward(_problem(q, k, offsets, causal, scale), (q, k, v), bounds, training)
 
 
-_apply = quick_apply(_Attention)
-
-
-def _allocate_forward(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
-
-
-@torch.library.custom_op("perfkernels::ragged_attention", mutates_args=())
-def _forward_op(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    offsets: Tensor,
-    key_offsets: Tensor | None,
-    key_mask: Tensor | None,
-    max_len: int | None,
-    max_key_len: int | None,
-    causal: bool,
-    scale: float,
-) -> tuple[Tensor, Tensor]:
-    """The reference runs in here too, since its loop over the offsets cannot be traced."""
-    bounds = *_place(q, k, offsets, key_offsets, max_len, max_key_len, max_len is None), key_mask
-    if not _launches(q, k):
-        y = reference.attention(q, k, v, *_explicit(q, k, bounds), causal, scale)
-        return y, _allocate_forward(q)[1].zero_()
-    y, lse = _launch.forward(_problem(q, k, offsets, causal, scale), (q, k, v), bounds, True)
-    assert lse is not None
-    return y, lse
-
-
-@torch.library.custom_op("perfkernels::ragged_attention_backward", mutates_args=())
-def _backward_op(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    offsets: Tensor,
-    key_offsets: Tensor | None,
-    key_mask: Tensor | None,
-    y: Tensor,
-    lse: Tensor,
-    dy: Tensor,
-    causal: bool,
-    scale: float,
-) -> list[Tensor]:
-    bounds = *_place(q, k, offsets, key_offsets, None, None, False), key_mask
-    if not _launches(q, k):
-        return reference.gradients(dy, q, k, v, *_explicit(q, k, bounds), causal, scale)
+def _backward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *rest: Any) -> list[Tensor]:
+    key_offsets, key_mask, y, lse, dy, causal, scale = rest
+    bounds = *_on_device(q, k, offsets, key_offsets, q.shape[0]), key_mask
     return _launch.backward(_problem(q, k, offsets, causal, scale), (q, k, v), bounds, y, lse, dy)
 
 
-def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*inputs[:6], *output)
-    ctx.settings = inputs[-2:]
+def _reference(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
+    key_offsets, key_mask, max_len, max_key_len, causal, scale = rest
+    bounds = _explicit(q, k, *_on_device(q, k, offsets, key_offsets, max_len, max_key_len), key_mask)
+    return reference.attention(q, k, v, *bounds, causal, scale)
 
 
-def _differentiate_op(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward_op(*ctx.saved_tensors, dy, *ctx.settings), *[None] * 7
+def _reference_backward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *rest: Any) -> list[Tensor]:
+    key_offsets, key_mask, _, _, dy, causal, scale = rest
+    return reference.gradients(dy, q, k, v, *_explicit(q, k, offsets, key_offsets, key_mask), causal, scale)
 
 
-_forward_op.register_fake(_allocate_forward)
-_backward_op.register_fake(lambda q, k, v, *_: [source.new_empty(source.shape) for source in (q, k, v)])
-_forward_op.register_autograd(_differentiate_op, setup_context=_save_for_op)
+def _explicit(
+    q: Tensor, k: Tensor, offsets: Tensor, key_offsets: Tensor | None, key_mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Both offsets and the mask, as the reference takes them."""
+    if q.numel() == 0 or k.numel() == 0:  # any offsets give the same result, and these need no wait
+        return torch.tensor([0, q.shape[0]], device="cpu"), torch.tensor([0, k.shape[0]], device="cpu"), None
+    return offsets, offsets if key_offsets is None else key_offsets, key_mask
+
+
+def _saver(tensors: int) -> Callable[[Any, Sequence[Any], Sequence[Tensor]], None]:
+    def save(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+        ctx.save_for_backward(*arguments[:tensors], *outputs)
+        ctx.settings = arguments[-2:]
+
+    return save
+
+
+def _empty_lse(rows: Tensor, heads: int) -> Tensor:
+    return rows.new_empty((heads, rows.shape[0]), dtype=torch.float32)
+
+
+_attention = define_op(
+    "ragged_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? key_offsets, Tensor? key_mask,"
+    " SymInt? max_len, SymInt? max_key_len, bool causal, float scale) -> (Tensor, Tensor)",
+    launch=_forward,
+    reference=_reference,
+    traces_reference=False,
+    fake=lambda q, *_: (q.new_empty(q.shape), _empty_lse(q, q.shape[1])),
+    gradient=Gradient(_saver(6), lambda ctx, dy: _attention_backward(*ctx.saved_tensors, dy, *ctx.settings)),
+)
+_attention_backward: Op = define_op(
+    "ragged_attention_backward(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? key_offsets,"
+    " Tensor? key_mask, Tensor y, Tensor lse, Tensor dy, bool causal, float scale) -> Tensor[]",
+    launch=_backward,
+    reference=_reference_backward,
+    traces_reference=False,
+    fake=lambda q, k, v, *_: [source.new_empty(source.shape) for source in (q, k, v)],
+)
+# These take offsets that are on the device already.
+_packed_attention = define_op(
+    "packed_ragged_attention(Tensor qkv, Tensor offsets, Tensor? key_mask, SymInt heads, bool causal)"
+    " -> (Tensor, Tensor)",
+    launch=lambda qkv, offsets, key_mask, heads, causal, training: _launch.forward(
+        _packed_problem(qkv, offsets, heads, causal), (qkv,), (offsets, None, key_mask), training
+    ),
+    fake=lambda qkv, offsets, key_mask, heads, causal: (
+        qkv.new_empty((qkv.shape[0], qkv.shape[1] // 3)),
+        _empty_lse(qkv, heads),
+    ),
+    gradient=Gradient(_saver(3), lambda ctx, dy: [_packed_backward(*ctx.saved_tensors, dy, *ctx.settings)]),
+)
+_packed_backward: Op = define_op(
+    "packed_ragged_attention_backward(Tensor qkv, Tensor offsets, Tensor? key_mask, Tensor y, Tensor lse,"
+    " Tensor dy, SymInt heads, bool causal) -> Tensor",
+    launch=lambda qkv, offsets, key_mask, y, lse, dy, heads, causal: _launch.backward(
+        _packed_problem(qkv, offsets, heads, causal), (qkv,), (offsets, None, key_mask), y, lse, dy
+    )[0],
+    fake=lambda qkv, *_: qkv.new_empty(qkv.shape),
+)

@@ -75,8 +75,8 @@ def _weights(
             scores = scores + additive(key_mask[keys], scores.dtype)
         if causal:
             scores = scores + scores.new_full(scores.shape[1:], -math.inf).triu(1)
-        blind = scores.isneginf().all(-1, keepdim=True)
-        yield rows, keys, scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+        sees_no_key = scores.isneginf().all(-1, keepdim=True)
+        yield rows, keys, scores.masked_fill(sees_no_key, 0).softmax(-1).masked_fill(sees_no_key, 0)
 
 
 def _slices(offsets: Tensor) -> list[slice]:

@@ -1,35 +1,40 @@
-"""Launch settings of the int8 matmul. `python -m scripts.tuning switchback` finds Hopper's."""
+"""Kernels and settings of the int8 matmul. `python -m scripts.tuning switchback` finds Hopper's."""
 
 from typing import NamedTuple
 
+from perfkernels._runtime.target import Feature, table
 
-class PortableTile(NamedTuple):
-    rows: int = 128
-    columns: int = 128
-    depth: int = 64
-    warps: int = 4
-    stages: int = 4
-    group: int = 8
+WARPGROUP_ROWS = 64
+HOPPER_KERNEL = "_kernels_hopper:int8_matmul_hopper"
 
 
-class HopperTile(NamedTuple):
-    bands: int
-    """Warpgroups, of 64 rows each."""
+class Tile(NamedTuple):
+    kernel: str
+    rows: int
     columns: int
     depth: int
     stages: int
-    slice_bytes: int
-    """Of one row of the slices that the output is stored in."""
-    buffers: int
-    """Slices that each warpgroup can have on their way out."""
-    group: int
+    group: int = 8
+    """Tiles down before the next one across."""
+    persistent: bool = False
+    """Whether one program on each SM loops over the tiles."""
+    store_buffers: int = 2
+    """Slices of the output, 128 bytes wide, that each warpgroup can have on their way out."""
 
 
-def hopper_tile(columns: int, out_bytes: int, column_vectors: int) -> HopperTile:
-    """Three bands load a quarter less for each product, but need many tiles to fill their last wave.
+def _wgmma_tile(columns: int, out_bytes: int, column_vectors: int) -> Tile | None:
+    """Three warpgroups load a quarter less than two, but need many tiles to fill their last wave.
 
-    They also have too few registers for an fp32 output, or for a state and a bias for each column.
+    They also have too few registers for an fp32 output, or for both a state and a bias for each column.
     """
+    if columns * out_bytes % 16:  # TMA needs the output's rows to start on 16 bytes
+        return None
     if columns >= 3072 and out_bytes == 2 and column_vectors < 2:
-        return HopperTile(3, 256, 128, 3, 128, 2, 8)
-    return HopperTile(2, 256, 128, 4, 128, 2, 8)
+        return Tile(HOPPER_KERNEL, 3 * WARPGROUP_ROWS, 256, 128, stages=3, persistent=True)
+    return Tile(HOPPER_KERNEL, 2 * WARPGROUP_ROWS, 256, 128, stages=4, persistent=True)
+
+
+matmul_tile = table(
+    {Feature.TMA | Feature.WGMMA: _wgmma_tile},
+    default=lambda *_: Tile("_kernels:int8_matmul", 128, 128, 64, stages=4),
+)

@@ -19,13 +19,13 @@ def int8_matmul(
     ALIGN: tl.constexpr, STATE_PER_COLUMN: tl.constexpr, GROUP: tl.constexpr, STAGES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """One program owns one tile of the output: it reads a band of each operand, and writes the tile once."""
+    """One program owns one tile of the output: it reads its rows of a and w, and writes the tile once."""
     columns, depth = column_units * ALIGN, depth_units * 16
     down, across = tile_position(tl.program_id(0), tl.cdiv(rows, BLOCK_M), tl.cdiv(columns, BLOCK_N), GROUP)
     row = down.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     column = across.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     k = tl.arange(0, BLOCK_K)
-    # Rows past the end repeat the last one, which spares the loop a mask.
+    # Rows past the end repeat the last one, so that the loop needs no mask for them.
     a_ptr += tl.minimum(row, rows - 1) * a_stride * 16 + k[None, :]
     w_ptr += tl.minimum(column, columns - 1) * w_stride * 16 + k[:, None]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)

@@ -1,76 +1,48 @@
 """The int8 matmul for Hopper, in Gluon.
 
-One warp feeds a ring of stages in shared memory by TMA. Each of two or three warpgroups multiplies 64 rows
-of the tile. They are tied only by that ring, so one dequantizes and stores while the others keep the tensor
-cores busy.
+One producer warp fills a TMA ring. Each of two or three warpgroups multiplies 64 rows of the tile. Only the
+ring synchronizes them, so one can dequantize and store while the others keep the tensor cores busy.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from perfkernels._device.hopper import column_slices, tma_load, tma_store
+from perfkernels._device.ring import (
+    acquire_stage,
+    make_ring,
+    next_stage,
+    release_previous_stage,
+    wait_for_stage,
+)
 from perfkernels.switchback._kernels import tile_position
 
-BAND = gl.constexpr(64)  # rows of one wgmma
+ROWS = gl.constexpr(64)  # of one warpgroup
 _SIZES = ["rows", "columns", "steps"]
 
 
-def describer(block_shape, element_bits):
-    """A function that makes the TMA descriptor of a matrix."""
-    swizzle = min(block_shape[1] * element_bits // 8, 128)
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=swizzle, element_bitwidth=element_bits, rank=2)
-    return lambda matrix: TensorDescriptor.from_tensor(matrix, block_shape, layout)
-
-
 @gluon.jit
-def _advance(stage, phase, STAGES: gl.constexpr):
-    wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)
-
-
-@gluon.jit
-def _before(stage, STAGES: gl.constexpr):
-    # Not `previous = stage` in the loop: Triton does not carry a variable whose new value is its first one.
-    return gl.where(stage == 0, STAGES - 1, stage - 1)
-
-
-@gluon.jit
-def _load(a_desc, w_desc, ring, schedule, BANDS: gl.constexpr, GROUP: gl.constexpr):
-    a_stages, w_stages, full, empty = ring
+def _produce(a_desc, w_desc, pipeline, schedule, CONSUMERS: gl.constexpr, GROUP: gl.constexpr):
+    a_stages, w_stages, ring = pipeline
     row_tiles, column_tiles, steps = schedule
     BLOCK_N: gl.constexpr = w_desc.block_type.shape[0]
     BLOCK_K: gl.constexpr = w_desc.block_type.shape[1]
-    stage, phase = 0, 1  # a new barrier counts as having passed phase 1, so the first round does not wait
+    stage, phase = 0, 1
     for tile in range(gl.program_id(0), row_tiles * column_tiles, gl.num_programs(0)):
         down, across = tile_position(tile, row_tiles, column_tiles, GROUP)
         for step in range(steps):
-            mbarrier.wait(empty.index(stage), phase)
-            arrived = full.index(stage)
-            mbarrier.expect(arrived, (BANDS * BAND + BLOCK_N) * BLOCK_K)
-            tma.async_copy_global_to_shared(
-                w_desc, [across * BLOCK_N, step * BLOCK_K], arrived, w_stages.index(stage)
-            )
-            for band in gl.static_range(BANDS):
-                origin = [(down * BANDS + band) * BAND, step * BLOCK_K]
-                tma.async_copy_global_to_shared(a_desc, origin, arrived, a_stages.index(stage * BANDS + band))
-            stage, phase = _advance(stage, phase, w_stages.shape[0])
-
-
-@gluon.jit
-def _slices(tile, WIDTH: gl.constexpr):
-    """The tile as a tuple of column slices. Every value stays in its register."""
-    if tile.shape[1] == WIDTH:
-        return (tile,)
-    else:
-        left, right = tile.reshape([tile.shape[0], 2, tile.shape[1] // 2]).permute(0, 2, 1).split()
-        return _slices(left, WIDTH) + _slices(right, WIDTH)
+            arrived = acquire_stage(ring, stage, phase, (CONSUMERS * ROWS + BLOCK_N) * BLOCK_K)
+            tma_load(w_desc, [across * BLOCK_N, step * BLOCK_K], arrived, w_stages.index(stage))
+            for consumer in gl.static_range(CONSUMERS):
+                origin = [(down * CONSUMERS + consumer) * ROWS, step * BLOCK_K]
+                tma_load(a_desc, origin, arrived, a_stages.index(stage * CONSUMERS + consumer))
+            stage, phase = next_stage(ring, stage, phase)
 
 
 @gluon.jit
@@ -89,27 +61,27 @@ def _along_columns(vector, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def _multiply(shared, INDEX: gl.constexpr, SETTINGS: gl.constexpr):
-    BANDS: gl.constexpr = SETTINGS[0]
+def _consume(shared, INDEX: gl.constexpr, SETTINGS: gl.constexpr):
+    CONSUMERS: gl.constexpr = SETTINGS[0]
     GROUP: gl.constexpr = SETTINGS[1]
     STATE_PER_COLUMN: gl.constexpr = SETTINGS[2]
     HAS_BIAS: gl.constexpr = SETTINGS[3]
-    out_desc, ring, staging, schedule, scales, limits = shared
-    a_stages, w_stages, full, empty = ring
+    out_desc, pipeline, staging, schedule, scales, limits = shared
+    a_stages, w_stages, ring = pipeline
     row_tiles, column_tiles, steps = schedule
     state_x_ptr, state_w_ptr, bias_ptr = scales
     rows, columns = limits
     BLOCK_N: gl.constexpr = w_stages.shape[1]
     SLICE: gl.constexpr = out_desc.block_type.shape[1]
-    BUFFERS: gl.constexpr = staging.shape[0] // BANDS
+    BUFFERS: gl.constexpr = staging.shape[0] // CONSUMERS
     TILE_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32])
     SLICE_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SLICE, 32])
 
     stage, phase = 0, 0
     for tile in range(gl.program_id(0), row_tiles * column_tiles, gl.num_programs(0)):
         down, across = tile_position(tile, row_tiles, column_tiles, GROUP)
-        top, left = (down * BANDS + INDEX) * BAND, across * BLOCK_N
-        row = top + gl.arange(0, BAND, gl.SliceLayout(1, SLICE_LAYOUT))
+        top, left = (down * CONSUMERS + INDEX) * ROWS, across * BLOCK_N
+        row = top + gl.arange(0, ROWS, gl.SliceLayout(1, SLICE_LAYOUT))
         # Loaded now, so that they have arrived by the end of the loop.
         state_x = gl.load(state_x_ptr + row, row < rows, 0.0)
         if STATE_PER_COLUMN:
@@ -119,16 +91,16 @@ def _multiply(shared, INDEX: gl.constexpr, SETTINGS: gl.constexpr):
         if HAS_BIAS:
             bias = _load_slices(bias_ptr, left, columns, BLOCK_N, SLICE)
 
-        total = gl.zeros([BAND, BLOCK_N], gl.int32, TILE_LAYOUT)
+        total = gl.zeros([ROWS, BLOCK_N], gl.int32, TILE_LAYOUT)
         for step in range(steps):
-            mbarrier.wait(full.index(stage), phase)
-            a, w = a_stages.index(stage * BANDS + INDEX), w_stages.index(stage).permute((1, 0))
+            wait_for_stage(ring, stage, phase)
+            a, w = a_stages.index(stage * CONSUMERS + INDEX), w_stages.index(stage).permute((1, 0))
             # This product stays in flight; the one before is done, and its stage can be filled again.
             total = warpgroup_mma_wait(1, (warpgroup_mma(a, w, total, use_acc=step > 0, is_async=True),))
-            mbarrier.arrive(empty.index(_before(stage, w_stages.shape[0])), pred=step > 0)
-            stage, phase = _advance(stage, phase, w_stages.shape[0])
-        parts = _slices(warpgroup_mma_wait(0, (total,)), SLICE)
-        mbarrier.arrive(empty.index(_before(stage, w_stages.shape[0])))
+            release_previous_stage(ring, stage, step > 0)
+            stage, phase = next_stage(ring, stage, phase)
+        parts = column_slices(warpgroup_mma_wait(0, (total,)), SLICE)
+        release_previous_stage(ring, stage)
 
         row_scale = state_x.to(gl.float32) * (1 / (127 * 127))
         if not STATE_PER_COLUMN:
@@ -145,7 +117,7 @@ def _multiply(shared, INDEX: gl.constexpr, SETTINGS: gl.constexpr):
             tma.store_wait(BUFFERS - 1)
             buffer.store(result)
             fence_async_shared()
-            tma.async_copy_shared_to_global(out_desc, [top, left + part * SLICE], buffer)
+            tma_store(out_desc, [top, left + part * SLICE], buffer)
     tma.store_wait(0)
 
 
@@ -153,36 +125,32 @@ def _multiply(shared, INDEX: gl.constexpr, SETTINGS: gl.constexpr):
 def int8_matmul_hopper(
     a_desc, w_desc, out_desc, state_x_ptr, state_w_ptr, bias_ptr,
     rows: gl.int32, columns: gl.int32, steps: gl.int32,
-    STATE_PER_COLUMN: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr, BANDS: gl.constexpr,
-    BUFFERS: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr, SLICE: gl.constexpr,
+    STATE_PER_COLUMN: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr, BUFFERS: gl.constexpr,
+    BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr,
 ):  # fmt: skip
-    """One program stays on its SM and owns every n-th tile of BANDS · 64 rows and BLOCK_N columns.
+    """One program stays on its SM and owns every n-th tile of the output.
 
-    It reads a band of each operand for a tile, and writes the tile once.
+    For each, it reads the tile's rows of a and w, and writes the tile once.
     """
-    a_stages = gl.allocate_shared_memory(gl.int8, [STAGES * BANDS, BAND, BLOCK_K], a_desc.layout)
+    CONSUMERS: gl.constexpr = BLOCK_M // ROWS
+    SLICE: gl.constexpr = out_desc.block_type.shape[1]
+    a_stages = gl.allocate_shared_memory(gl.int8, [STAGES * CONSUMERS, ROWS, BLOCK_K], a_desc.layout)
     w_stages = gl.allocate_shared_memory(gl.int8, [STAGES, BLOCK_N, BLOCK_K], w_desc.layout)
-    staging = gl.allocate_shared_memory(out_desc.dtype, [BANDS * BUFFERS, BAND, SLICE], out_desc.layout)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=BANDS)
-    fence_async_shared()
+    staging = gl.allocate_shared_memory(out_desc.dtype, [CONSUMERS * BUFFERS, ROWS, SLICE], out_desc.layout)
+    pipeline = (a_stages, w_stages, make_ring(STAGES, CONSUMERS))
 
     HAS_BIAS: gl.constexpr = bias_ptr is not None
-    ring = (a_stages, w_stages, full, empty)
-    schedule = (gl.cdiv(rows, BANDS * BAND), gl.cdiv(columns, BLOCK_N), steps)
+    schedule = (gl.cdiv(rows, BLOCK_M), gl.cdiv(columns, BLOCK_N), steps)
     scales = (state_x_ptr, state_w_ptr, bias_ptr if HAS_BIAS else state_w_ptr)
     limits = (rows, columns)
-    shared = (out_desc, ring, staging, schedule, scales, limits)
-    SETTINGS: gl.constexpr = (BANDS, GROUP, STATE_PER_COLUMN, HAS_BIAS)
-    if BANDS == 2:
+    shared = (out_desc, pipeline, staging, schedule, scales, limits)
+    SETTINGS: gl.constexpr = (CONSUMERS, GROUP, STATE_PER_COLUMN, HAS_BIAS)
+    if CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_multiply, (shared, 0, SETTINGS)),
-                (_multiply, (shared, 1, SETTINGS)),
-                (_load, (a_desc, w_desc, ring, schedule, BANDS, GROUP)),
+                (_consume, (shared, 0, SETTINGS)),
+                (_consume, (shared, 1, SETTINGS)),
+                (_produce, (a_desc, w_desc, pipeline, schedule, CONSUMERS, GROUP)),
             ],
             [4, 1],
             [232, 40],
@@ -190,10 +158,10 @@ def int8_matmul_hopper(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (shared, 0, SETTINGS)),
-                (_multiply, (shared, 1, SETTINGS)),
-                (_multiply, (shared, 2, SETTINGS)),
-                (_load, (a_desc, w_desc, ring, schedule, BANDS, GROUP)),
+                (_consume, (shared, 0, SETTINGS)),
+                (_consume, (shared, 1, SETTINGS)),
+                (_consume, (shared, 2, SETTINGS)),
+                (_produce, (a_desc, w_desc, pipeline, schedule, CONSUMERS, GROUP)),
             ],
             [4, 4, 1],
             [160, 160, 32],

@@ -105,7 +105,7 @@ def input_gradient(
     frozen = weight.dtype == torch.int8
     if frozen and state.numel() == 1:
         transposed = weight.t()
-    elif frozen or vector_wise:  # the state is by row, which the sum of this matmul runs over
+    elif frozen or vector_wise:  # a state for each row is no use here, since this matmul sums over rows
         weight = dequantize_rows(weight, state, torch.float32) if frozen else weight
         transposed, state = quantize_columns(weight)
     else:

@@ -5,17 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfkernels._device.host import WIDEST_QUANTIZED_ROW
+from perfkernels._runtime import compat
 from perfkernels._runtime.autograd import first_order_only
-from perfkernels._runtime.backend import is_traced, uses_triton
-from perfkernels.activation.ops import (
-    check_approximate,
-    gelu_backward,
-    gelu_backward_quantize,
-    gelu_forward,
-    gelu_quantize,
-)
+from perfkernels._runtime.backend import is_traced, launches_directly
+from perfkernels.activation import ops as activation_ops
+from perfkernels.activation.reference import codes_within
 from perfkernels.quantize.ops import quantize_rows
-from perfkernels.switchback import _launch_layer
+from perfkernels.switchback._launch import matmul_into
 from perfkernels.switchback.linear import (
     Layer,
     as_rows,
@@ -28,10 +25,13 @@ from perfkernels.switchback.linear import (
     weight_gradient,
 )
 
+# From this many hidden values on, two more launches add no measurable time to a step.
+FEWEST_ELEMENTS_TO_HALVE = 2**27
+
 
 def switchback_mlp(x: Tensor, first: Layer, second: Layer, approximate: str) -> Tensor:
     rows = as_rows(x, first)
-    check_approximate(approximate)
+    activation_ops.check_approximate(approximate)
     check_layer(second)
     if (second.weight.shape[1], second.weight.device) != (first.weight.shape[0], x.device):
         raise ValueError(
@@ -43,8 +43,16 @@ def switchback_mlp(x: Tensor, first: Layer, second: Layer, approximate: str) -> 
     return out.view(*x.shape[:-1], second.weight.shape[0])
 
 
-def _is_worth_halving(hidden: Tensor) -> bool:
-    return uses_triton(hidden) and not is_traced(hidden) and hidden.numel() >= _launch_layer.FEWEST_ELEMENTS
+def _project_in_halves(hidden: Tensor, approximate: str, layer: Layer) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the weight's state and the activation. Only half of the codes exist at any time."""
+    weight, weight_state = quantize_weight(layer.weight, layer.vector_wise)
+    out, activation = hidden.new_empty((len(hidden), len(weight))), hidden.new_empty(hidden.shape)
+    middle = len(hidden) // 32 * 16  # keeps the second half aligned
+    for rows in (slice(middle), slice(middle, None)) if middle else (slice(None),):
+        codes, state = activation_ops.gelu_quantize_into(activation[rows], hidden[rows], approximate)
+        matmul_into(out[rows], codes, weight, state, weight_state, layer.bias)
+        del codes
+    return out, weight_state, activation
 
 
 class _Mlp(torch.autograd.Function):
@@ -58,13 +66,10 @@ class _Mlp(torch.autograd.Function):
         codes, state, kept = quantize_input(x, dtype, first)
         hidden, first_state = project(codes, state, first, dtype)
         del codes
-        if keep_activation and _is_worth_halving(hidden):
-            weight, second_state = quantize_weight(second.weight, second.vector_wise)
-            out, activation = _launch_layer.gelu_and_project(
-                hidden, approximate, weight, second_state, second.bias
-            )
+        if keep_activation and launches_directly(hidden) and hidden.numel() >= FEWEST_ELEMENTS_TO_HALVE:
+            out, second_state, activation = _project_in_halves(hidden, approximate, second)
         else:
-            codes, state, activation = gelu_quantize(hidden, approximate, keep_activation)
+            codes, state, activation = activation_ops.gelu_quantize(hidden, approximate, keep_activation)
             out, second_state = project(codes, state, second, dtype)
         weights = first.weight, first_state, second.weight, second_state
         ctx.save_for_backward(*kept, hidden, activation if keep_activation else None, *weights)
@@ -77,25 +82,32 @@ class _Mlp(torch.autograd.Function):
         x, x_state, hidden, activation, weight1, state1, weight2, state2 = ctx.saved_tensors
         approximate, x_dtype, vector_wise1, vector_wise2, mem_efficient = ctx.settings
         wants = ctx.needs_input_grad
-        eager = not is_traced(dy, hidden)
-        if eager:
-            ctx.maybe_clear_saved_tensors()  # or they would stay until this returns
+        is_last_use = not is_traced(dy, hidden) and compat.release_saved_tensors(ctx)
+        in_place = launches_directly(hidden, dy)
         dx = dweight1 = dweight2 = None
 
         if wants[9]:
-            activation = gelu_forward(hidden, approximate) if activation is None else activation
+            activation = activation_ops.gelu(hidden, approximate) if activation is None else activation
             dweight2 = weight_gradient([dy], activation, None, weight2.dtype)
         del activation
         codes, state, dbias2 = quantize_rows(dy, wants[11])
         dhidden = input_gradient(codes, state, weight2, state2, vector_wise2, dy.dtype)
         del codes
-        if mem_efficient:  # one more pass, so that the codes are made after `hidden` is freed
-            dhidden = gelu_backward(dhidden, hidden, approximate, eager)
+        # With mem_efficient, one more pass lets `hidden` be freed before the codes are made.
+        if mem_efficient or hidden.shape[1] > WIDEST_QUANTIZED_ROW:
+            if in_place:
+                activation_ops.gelu_backward_(dhidden, hidden, approximate)
+            else:
+                dhidden = activation_ops.gelu_backward(dhidden, hidden, approximate, False)
             del hidden
             codes, state, dbias1 = quantize_rows(dhidden, True)
+        elif in_place and is_last_use and hidden.is_contiguous():
+            state, dbias1 = activation_ops.gelu_backward_quantize_(dhidden, hidden, approximate)
+            codes = codes_within(hidden)
         else:
-            last_use = eager and not torch._C._autograd._get_current_graph_task_keep_graph()
-            codes, state, dbias1, dhidden = gelu_backward_quantize(dhidden, hidden, approximate, last_use)
+            codes, state, dbias1, dhidden = activation_ops.gelu_backward_quantize(
+                dhidden, hidden, approximate, False
+            )
             del hidden
         if wants[4]:
             dweight1 = weight_gradient([dhidden], x, x_state, weight1.dtype)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from perfkernels._runtime.autograd import first_order_only
-from perfkernels.norm.ops import check_layer_norm, layer_norm_gradients, normalize_quantize
+from perfkernels.norm.ops import check_layer_norm, layer_norm_gradients, layer_norm_quantize
 from perfkernels.quantize.ops import quantize_joined
 from perfkernels.switchback.linear import (
     Layer,
@@ -32,7 +32,7 @@ def normed_qkv(
 
 
 class _NormedQkv(torch.autograd.Function):
-    """It has three outputs so that their gradients arrive apart, and are never copied into one tensor."""
+    """It has three outputs, so that autograd never copies their gradients into one tensor."""
 
     @staticmethod
     def forward(
@@ -45,7 +45,7 @@ class _NormedQkv(torch.autograd.Function):
         *fields: Any,
     ) -> tuple[Tensor, ...]:
         layer = Layer(*fields)
-        codes, state, stats = normalize_quantize(x, norm_weight, norm_bias, eps)
+        codes, state, stats = layer_norm_quantize(x, norm_weight, norm_bias, eps)
         qkv, weight_state = project(codes, state, layer, dtype)
         ctx.save_for_backward(x, stats, norm_weight, norm_bias, layer.weight, weight_state)
         ctx.vector_wise = layer.vector_wise

@@ -1,15 +1,19 @@
-"""Checks and dispatch for the int8 matmuls. They have no gradient."""
+"""The public functions and the ops of the int8 matmuls. They have no gradient."""
 
 import torch
 from torch import Tensor
 
 from perfkernels._runtime.checks import check_out_dtype, check_rank, check_tensor, check_vector
-from perfkernels._runtime.dispatch import primitive
+from perfkernels._runtime.op import define_op
 from perfkernels.quantize.ops import as_matrix
 from perfkernels.switchback import _launch, reference
 
-matmul_dequantize = primitive(
-    "int8_matmul_dequantize", _launch.matmul_dequantize, reference.matmul_dequantize, _launch.empty_product
+matmul_dequantize = define_op(
+    "int8_matmul_dequantize(Tensor a, Tensor w, Tensor state_x, Tensor state_w, Tensor? bias,"
+    " ScalarType out_dtype) -> Tensor",
+    launch=_launch.matmul_dequantize,
+    reference=reference.matmul_dequantize,
+    fake=_launch.empty_product,
 )
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfkernels._device.host import Chunks
 from perfkernels.activation import _launch as activation
 from perfkernels.activation._configs import Block
-from perfkernels.norm import _launch as norm
-from perfkernels.quantize._configs import Chunks
+from perfkernels.norm.ops import layer_norm, layer_norm_gradients
 from perfkernels.quantize._launch import quantize_joined
 from perftrack.measure.ceilings import copy_call
-from scripts.tuning.modulate import tiles
+from scripts.tuning.norm import tiles
 from scripts.tuning.search import Search
 
 _ROWS = 32768
@@ -44,7 +44,7 @@ def searches() -> Iterator[Search]:
         )
         yield _search(
             "norm forward",
-            "modulate._configs.forward_tile",
+            "norm._configs.forward_tile",
             list(tiles(dim, True, False)),
             dim,
             4,
@@ -52,7 +52,7 @@ def searches() -> Iterator[Search]:
         )
         yield _search(
             "norm backward",
-            "modulate._configs.backward_tile",
+            "norm._configs.backward_tile",
             list(tiles(dim, True, True)),
             dim,
             6,
@@ -69,12 +69,12 @@ def _fused_backward(x: Tensor, dy: Tensor, _: Tensor) -> object:
 
 
 def _norm_forward(x: Tensor, affine: Tensor, _: Tensor) -> object:
-    return norm.normalize(x, affine[0], affine[1], 1e-5, x.dtype)
+    return layer_norm(x, affine[0], affine[1])
 
 
 def _norm_backward(x: Tensor, dy: Tensor, other: Tensor) -> object:
     stats = other.view(torch.float32).flatten()[: 2 * _ROWS].view(_ROWS, 2)
-    return norm.gradients(dy, x, stats, other[0], other[1], False)
+    return layer_norm_gradients(dy, x, stats, other[0], other[1], False)
 
 
 def _chunks(width: int, sum_columns: bool) -> list[Chunks]:

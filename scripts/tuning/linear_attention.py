@@ -52,13 +52,13 @@ def _make_call(kernel: str, shape: Shape, device: str) -> Callable[[], object]:
     a, b, c, d = (_filled(device, *shape) for _ in range(4))
     state = _launch.empty_state(a, shape[0], *shape[2:]).uniform_()
     matrix = a.flatten(2).flatten(0, 1)
-    marks = _launch_layer.empty_marks(a.flatten(2)).zero_()
+    clipped = _launch_layer.empty_clip_masks(a.flatten(2)).zero_()
     calls: dict[str, Callable[[], object]] = {
         "state_partials": lambda: _launch.add_partials(_launch.state_partials(a, b), True),
         "mix": lambda: _launch.mix(a, state, b, 1e-8),
         "query_gradient": lambda: _launch.query_gradient(a, b, state, c, 1e-8),
         "key_value_gradient": lambda: _launch.key_value_gradient(a, b, state, state, c, d),
         "column_sums": lambda: _launch_layer.column_sums(matrix),
-        "unclip": lambda: _launch_layer.unclip(matrix, marks),
+        "unclip": lambda: _launch_layer.unclip(matrix, clipped),
     }
     return calls[kernel]

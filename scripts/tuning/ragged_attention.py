@@ -11,9 +11,9 @@ import torch
 from torch.nn.functional import linear
 
 from benchmarks.mha import draw_lengths
-from perfkernels._runtime.backend import clear_plans
+from perfkernels._runtime.plans import clear_plans
 from perfkernels.ragged_attention import _launch
-from perfkernels.ragged_attention._configs import Tile
+from perfkernels.ragged_attention._configs import HOPPER_FORWARD, Tile
 from perftrack.measure.timers import Call
 from scripts.tuning.search import Search
 
@@ -36,13 +36,21 @@ def searches() -> Iterator[Search]:
 
 
 def _tiles(kernel: str, dim: int) -> Iterator[Tile]:
+    name = HOPPER_FORWARD if kernel == "forward" else ""
     for rows, step, stages in itertools.product((64, 128), (32, 64), (1, 2, 3)):
         if dim <= 256:
-            yield Tile(rows, step, rows // 16, stages, apart=kernel == "key_gradients" and dim > 128)
+            yield Tile(
+                rows,
+                step,
+                rows // 16,
+                stages,
+                two_launches=kernel == "key_gradients" and dim > 128,
+                kernel=name,
+            )
         elif kernel != "forward":
-            yield Tile(rows, step, rows // 16, stages, 256, 64, apart=True)
+            yield Tile(rows, step, rows // 16, stages, 256, 64, two_launches=True)
         elif rows == 64:
-            yield Tile(rows, step, 8, stages)
+            yield Tile(rows, step, 8, stages, kernel=name)
 
 
 def _baseline(make: Callable[[str], Callable[[], object]]) -> Call:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-from perfkernels._runtime.backend import clear_plans
-from perfkernels._runtime.offline import compile_only
+from perfkernels._runtime.plans import clear_plans
 from perftrack.measure.timers import Call, alternate, make_timer, take_samples
+from scripts.offline import compile_only
 
 
 @dataclass(frozen=True)

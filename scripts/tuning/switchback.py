@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from perfkernels.switchback import _launch
-from perfkernels.switchback._configs import HopperTile
+from perfkernels.switchback._configs import HOPPER_KERNEL, WARPGROUP_ROWS, Tile
 from perftrack.measure.timers import Call
 from scripts.tuning.search import Search
 
@@ -18,18 +18,18 @@ def searches() -> Iterator[Search]:
     for depth, columns in ((1024, 4096), (4096, 1024), (2048, 8192), (4096, 16384), (5632, 1408)):
         yield Search(
             f"{depth} to {columns}",
-            "perfkernels.switchback._configs.hopper_tile",
+            "perfkernels.switchback._configs.matmul_tile",
             list(_tiles()),
             functools.partial(_make_call, depth, columns),
             functools.partial(_cublas, depth, columns),
         )
 
 
-def _tiles() -> Iterator[HopperTile]:
+def _tiles() -> Iterator[Tile]:
     # As many stages as fit in shared memory beside the buffers for the output.
     rings = [(2, 128, 4, 2), (2, 64, 8, 2), (3, 128, 3, 2), (3, 64, 7, 1)]
-    for (bands, depth, stages, buffers), group in itertools.product(rings, (4, 8, 16)):
-        yield HopperTile(bands, 256, depth, stages, 128, buffers, group)
+    for (warpgroups, depth, stages, buffers), group in itertools.product(rings, (4, 8, 16)):
+        yield Tile(HOPPER_KERNEL, warpgroups * WARPGROUP_ROWS, 256, depth, stages, group, True, buffers)
 
 
 def _make_call(depth: int, columns: int, device: str) -> Callable[[], object]:

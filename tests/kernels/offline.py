@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 
-from perfkernels._runtime.offline import compile_only
+from scripts.offline import compile_only
 from tests.kernels.support import run_python
 
 # Ada offers a program less shared memory than any other supported card.

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.switchback import emulated_linear
 from perfkernels._runtime import backend
+from perfkernels._runtime.plans import clear_plans
 from perfkernels.nn import AttentionBlock, SwitchBackLinear, SwitchBackMLP
 from tests.kernels.support import COMPILE_BACKEND, DEVICE, DTYPES, randn, run_python
 
@@ -133,7 +134,7 @@ def test_forms_of_the_mlp(options):
 def test_the_mlp_in_halves_gives_the_same_bits(rows, monkeypatch):
     module, x, dy = mlp().half(), randn(rows, DIM).half(), randn(rows, DIM)
     whole = run(module, x, dy)
-    monkeypatch.setattr("perfkernels.switchback._launch_layer.FEWEST_ELEMENTS", 1)
+    monkeypatch.setattr("perfkernels.switchback.mlp.FEWEST_ELEMENTS_TO_HALVE", 1)
     assert all(map(torch.equal, run(module, x, dy), whole))
 
 
@@ -238,6 +239,7 @@ def test_activation_checkpointing(build, reentrant):
 @both
 def test_reference_path(build, monkeypatch):
     monkeypatch.setattr(backend, "TRITON_ON_CPU", False)
+    clear_plans()
     check(build().cpu(), torch.randn(2, 7, DIM))
 
 

@@ -70,7 +70,11 @@ def test_any_strides_and_autocast():
 def test_fused_with_quantization(form, dtype, shape, each_path):
     x, dy = randn(*shape, dtype=dtype), randn(*shape, dtype=dtype)
     expected = reference.gelu_quantize(x, form, True), reference.gelu_backward_quantize(dy, x, form, False)
-    actual = ops.gelu_quantize(x, form, True), ops.gelu_backward_quantize(dy.clone(), x.clone(), form, True)
+    actual = ops.gelu_quantize(x, form, True), ops.gelu_backward_quantize(dy, x, form, False)
+    if shape[1] <= 16384:
+        dx, spent = dy.clone(), x.clone()
+        state, sums = ops.gelu_backward_quantize_(dx, spent, form)
+        assert all(map(torch.equal, (reference.codes_within(spent), state, sums, dx), actual[1]))
     eps = max(torch.finfo(dtype).eps, 1e-5)
     for (codes, *floats), (expected_codes, *expected_floats) in zip(actual, expected, strict=True):
         off = (codes.int() - expected_codes).abs()
@@ -93,10 +97,23 @@ def test_more_than_2_to_the_31_elements():
 def test_torch_compile_and_opcheck():
     check(randn(5, 33), "tanh", torch.compile(gelu, fullgraph=True, backend=COMPILE_BACKEND))
     x, registered = randn(3, 40), torch.ops.perfkernels
-    torch.library.opcheck(registered.gelu, (x, "none"))
-    torch.library.opcheck(registered.gelu_backward, (x, x, "none", False))
+    for overwrite in (False, True):
+        torch.library.opcheck(registered.gelu_backward, (x, x + 1, "none", overwrite))
+        torch.library.opcheck(registered.gelu_backward_quantize, (x, x + 1, "tanh", overwrite))
+    torch.library.opcheck(registered.gelu, (x.clone().requires_grad_(), "none"))
     torch.library.opcheck(registered.gelu_quantize, (x, "tanh", False))
-    torch.library.opcheck(registered.gelu_backward_quantize, (x, x, "tanh", False))
+    for in_place in ("gelu_quantize_into", "gelu_backward_", "gelu_backward_quantize_"):
+        torch.library.opcheck(getattr(registered, in_place), (x.clone(), x + 1, "tanh"))
+
+
+def test_autograd_and_the_operator_notice_what_an_op_overwrites():
+    leaf = randn(3, 40).requires_grad_()
+    saved = leaf.exp()
+    ops.gelu_backward_(saved.detach(), randn(3, 40), "none")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.sum().backward()
+    with pytest.raises(ValueError, match=r"^dy must be contiguous"):
+        torch.ops.perfkernels.gelu_backward_(randn(40, 3).t(), randn(3, 40), "none")
 
 
 @forms

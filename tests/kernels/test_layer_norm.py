@@ -7,6 +7,7 @@ from torch import nn
 import perfkernels
 from perfkernels import layer_norm
 from perfkernels._runtime import backend
+from perfkernels._runtime.plans import clear_plans
 from tests.kernels.support import (
     COMPILE_BACKEND,
     DEVICE,
@@ -87,7 +88,7 @@ def test_follows_autocast_and_takes_fp32_parameters():
 
 def test_reference_path(monkeypatch):
     monkeypatch.setattr(backend, "TRITON_ON_CPU", False)
-    backend.clear_plans()
+    clear_plans()
     check([value.cpu() for value in operands(5, 33, dtype=torch.bfloat16)], dy=torch.randn(5, 33).bfloat16())
 
 
@@ -105,6 +106,7 @@ def test_torch_compile_and_opcheck():
     check(inputs, torch.compile(layer_norm, fullgraph=True, backend=COMPILE_BACKEND))
     (x, weight, _), ops = operands(3, 32), torch.ops.perfkernels
     torch.library.opcheck(ops.layer_norm, (x, weight, None, 1e-5, torch.float16))
+    torch.library.opcheck(ops.layer_norm, (x[None].requires_grad_(), None, weight, 1e-5, torch.float32))
     torch.library.opcheck(ops.layer_norm_quantize, (x, None, weight, 1e-5))
     torch.library.opcheck(ops.layer_norm_backward, (x, x, randn(3, 2), weight, None, True))
 

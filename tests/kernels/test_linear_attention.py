@@ -176,6 +176,7 @@ def test_opcheck():
     torch.library.opcheck(torch.ops.perfkernels.linear_attention_backward, (out, q, k, v, state, 1e-8))
     packed = out, torch.stack([q, k, v], 2), state, 1e-8
     torch.library.opcheck(torch.ops.perfkernels.packed_linear_attention_backward, packed)
+    torch.library.opcheck(torch.ops.perfkernels.packed_linear_attention, (packed[1].requires_grad_(), 1e-8))
     torch.library.opcheck(torch.ops.perfkernels.linear_attention, (q.requires_grad_(), k, v, 1e-8))
 
 

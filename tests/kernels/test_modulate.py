@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from perfkernels import fused_modulate, layer_norm_modulate
 from perfkernels._runtime import backend
 from perfkernels._runtime.launch import reciprocal
+from perfkernels._runtime.plans import clear_plans
 from tests.kernels.support import (
     COMPILE_BACKEND,
     DEVICE,
@@ -130,10 +131,10 @@ def test_any_strides(function, view):
 
 @both
 def test_a_repeated_call_skips_its_checks_and_no_other_does(function):
-    backend.clear_plans()
+    clear_plans()
     x, scale, shift = chunked(2, 6, 64)
     function(x, scale, shift)
-    with mock.patch("perfkernels.modulate.ops.check_tensor") as check_tensor:
+    with mock.patch("perfkernels.norm.ops.check_tensor") as check_tensor:
         function(x + 1, scale, shift)
         check_tensor.assert_not_called()
         for other in ((x.half(), scale, shift), (x, scale.clone(), shift), (x, scale, shift[:1])):
@@ -232,7 +233,7 @@ def test_saved_tensors_may_come_back_with_other_strides(function):
 @both
 def test_reference_path(function, monkeypatch):
     monkeypatch.setattr(backend, "TRITON_ON_CPU", False)
-    backend.clear_plans()
+    clear_plans()
     inputs = [value.cpu() for value in chunked(2, 6, 64, torch.bfloat16)]
     check(function, *inputs, dy=torch.randn(2, 6, 64).bfloat16())
 
@@ -258,11 +259,11 @@ def test_torch_compile(function, dynamic):
 @pytest.mark.parametrize("eps", [None, 1e-6])
 def test_opcheck(eps):
     x, scale, shift = (value.detach().requires_grad_() for value in chunked(2, 5, 32))
-    torch.library.opcheck(torch.ops.perfkernels.modulate, (x, scale, shift, eps, torch.float32))
+    torch.library.opcheck(torch.ops.perfkernels.norm, (x, scale, shift, eps, torch.float32))
     x, scale = x.detach(), scale.detach()
-    stats = eps and torch.ops.perfkernels.modulate(x, scale, scale, eps, torch.float32)[1]
+    stats = eps and torch.ops.perfkernels.norm(x, scale, scale, eps, torch.float32)[1]
     arguments = (randn(2, 5, 32), x, scale, stats, [2, 5, 32], torch.float32)
-    torch.library.opcheck(torch.ops.perfkernels.modulate_backward, arguments)
+    torch.library.opcheck(torch.ops.perfkernels.norm_backward, arguments)
 
 
 @both

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import perfkernels as pk
 from perfkernels._runtime import backend
+from perfkernels._runtime.plans import clear_plans
 from perfkernels.quantize import _configs
 from perfkernels.quantize.ops import quantize_rows
 from tests.kernels.support import COMPILE_BACKEND, DEVICE, DTYPES, huge, randn
@@ -58,23 +59,23 @@ def test_any_size_and_magnitude(quantizer, rows, dim, exponent):
 @pytest.mark.parametrize("dim", [600, 5000, 16384, pytest.param(16400, marks=pytest.mark.gpu)])
 def test_wide_rows_and_their_column_sums(dim, monkeypatch):
     if dim == 600:  # the interpreter is slow on a row that is really too wide
-        monkeypatch.setattr(_configs, "WIDEST_ROW", 512)
+        monkeypatch.setattr("perfkernels.quantize._launch.WIDEST_QUANTIZED_ROW", 512)
     x = randn(5, dim, dtype=torch.float16)
     check(pk.quantize_rowwise, x)
     torch.testing.assert_close(quantize_rows(x, True)[2], x.float().sum(0))
 
 
-@pytest.fixture(params=[0, _configs.PATIENCE])
-def each_patience(request, monkeypatch):
-    monkeypatch.setattr(_configs, "PATIENCE", request.param)
-    backend.clear_plans()
+@pytest.fixture(params=[0, _configs.MOST_POLLS])
+def each_poll_limit(request, monkeypatch):
+    monkeypatch.setattr(_configs, "MOST_POLLS", request.param)
+    clear_plans()
     yield
-    backend.clear_plans()
+    clear_plans()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_columns_of_several_tiles_whether_or_not_programs_wait(dtype, each_patience):
+def test_columns_of_several_tiles_whether_or_not_programs_wait(dtype, each_poll_limit):
     # The last has more tiles in a strip than the card has multiprocessors.
     for shape in [(16384, 4096), (3000, 68), (8, 4), (70000, 64)]:
         check(pk.quantize_columnwise_and_transpose, randn(*shape, dtype=dtype))
@@ -93,7 +94,7 @@ def test_columns_wide_enough_to_prefetch(columns, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_one_pass_over_columns_keeps_an_overflow_to_its_column(dtype, each_patience):
+def test_one_pass_over_columns_keeps_an_overflow_to_its_column(dtype, each_poll_limit):
     x = randn(1024, 72, dtype=dtype)
     x[3, 0], x[500, 9], x[1023, 66], x[:, 70] = math.nan, -math.inf, -math.nan, 0
     codes, state = pk.quantize_columnwise_and_transpose(x)

@@ -311,6 +311,8 @@ def test_opcheck():
     qkv = [t.requires_grad_() for t in operands([5, 3], 2, 64, key_lengths=[2, 4])[:3]]
     bounds = offsets_of([5, 3]), offsets_of([2, 4], dtype=torch.int64), None
     torch.library.opcheck(torch.ops.perfkernels.ragged_attention.default, (*qkv, *bounds, 5, 4, True, 0.25))
+    packed = torch.cat([qkv[0].detach().flatten(1)] * 3, 1).requires_grad_()
+    torch.library.opcheck(torch.ops.perfkernels.packed_ragged_attention, (packed, bounds[0], None, 2, False))
 
 
 @pytest.mark.parametrize("traced", [False, True])

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from perfkernels._runtime.checks import FLOAT_DTYPES
-from perfkernels._runtime.modules import has_hooks
+from perfkernels._runtime.compat import has_hooks
 from perfkernels.nn.composite_mha import CompositeMHA
 from perfkernels.nn.switchback_linear import SwitchBackLinear
 

@@ -1,12 +1,14 @@
-"""Launch settings of the modulate family. `python -m scripts.tuning modulate` finds Hopper's."""
+"""Launch settings of LayerNorm and modulate. `python -m scripts.tuning norm` finds Hopper's."""
 
 from typing import NamedTuple
 
-from perfkernels._runtime.backend import Target
-from perfkernels._runtime.launch import for_width, next_power_of_2
+from perfkernels._runtime.launch import next_power_of_2
+from perfkernels._runtime.target import HOPPER, for_width, table
 
 # A wider row does not fit one program's registers, and is normalized in two passes.
 WIDEST_ROW = 8192
+# With fewer tokens to a program, the backward's partial sums are larger than its input.
+FEWEST_CHUNK_TOKENS = 8
 # The tiles that add up the backward's partial sums.
 PARTIALS_HEIGHTS, PARTIALS_AREA = (8, 32, 128), 1024
 
@@ -21,8 +23,8 @@ class Tile(NamedTuple):
     """Backward only: more hide latency, and fewer write fewer partial sums."""
 
 
-# Normalized rows on Hopper: each entry serves the widths up to its key. The forward wants about 32 real
-# elements to a thread; the backward wants loads in flight, which registers alone cannot give it.
+# Normalized rows on Hopper: each entry serves the widths up to its key. The forward is fastest with about 32
+# elements to a thread. The backward needs more loads in flight than its registers hold, so it has stages.
 _HOPPER_NORM_FORWARD = {
     256: Tile(16, 256, 8),
     512: Tile(4, 512, 4),
@@ -47,18 +49,17 @@ _HOPPER_NORM_BACKWARD = {
 }
 
 
-def forward_tile(target: Target, dim: int, norm: bool) -> Tile:
-    if not target.hopper or dim <= 128:
-        return _portable_tile(dim, norm)
-    return for_width(_HOPPER_NORM_FORWARD, dim) if norm and dim <= WIDEST_ROW else Tile(32, 128, 8)
+def _hopper_forward_tile(dim: int, norm: bool) -> Tile | None:
+    if dim <= 128:
+        return None
+    return (for_width(_HOPPER_NORM_FORWARD, dim) if norm else None) or Tile(32, 128, 8)
 
 
-def backward_tile(target: Target, dim: int, norm: bool) -> Tile:
-    if not target.hopper or dim <= 128:
-        return _portable_tile(dim, norm)
-    if dim <= (WIDEST_ROW if norm else 512):
-        return for_width(_HOPPER_NORM_BACKWARD, dim)
-    return Tile(4, 1024, 4, stages=4, programs_per_sm=2)
+def _hopper_backward_tile(dim: int, norm: bool) -> Tile | None:
+    if dim <= 128:
+        return None
+    whole_rows = for_width(_HOPPER_NORM_BACKWARD, dim) if norm or dim <= 512 else None
+    return whole_rows or Tile(4, 1024, 4, stages=4, programs_per_sm=2)
 
 
 def partials_height(parts: int) -> int:
@@ -71,3 +72,7 @@ def _portable_tile(dim: int, norm: bool) -> Tile:
     if not norm or dim > WIDEST_ROW:
         columns = min(columns, 256)
     return Tile(tokens=max(2048 // columns, 1), columns=columns, warps=max(columns // 512, 4))
+
+
+forward_tile = table({HOPPER: _hopper_forward_tile}, default=_portable_tile)
+backward_tile = table({HOPPER: _hopper_backward_tile}, default=_portable_tile)

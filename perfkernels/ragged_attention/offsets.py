@@ -7,12 +7,13 @@ import numpy
 import torch
 from torch import Tensor
 
+from perfkernels._runtime import compat
 from perfkernels._runtime.checks import check_rank, check_tensor
 
 QUERY_NAMES = ("offsets", "max_len")
 KEY_NAMES = ("key_offsets", "max_key_len")
 
-# A CUDA graph holds only the address of what it reads.
+# Keeps alive what a CUDA graph reads, since the graph holds only its address.
 _captured: dict[int, Tensor] = {}
 
 
@@ -41,37 +42,35 @@ def check_form(names: tuple[str, str], offsets: Tensor, max_len: int | None, row
 def on_device(
     names: tuple[str, str], offsets: Tensor, max_len: int | None, rows: Tensor, wait: bool
 ) -> Tensor:
-    """The offsets, beside `rows`. Those on a GPU are checked only if the caller can `wait` for it."""
+    """The offsets, on the device of `rows`. Those on a GPU are checked only if the caller can `wait`."""
     if not offsets.is_cpu and (not wait or torch.cuda.is_current_stream_capturing()):
         return offsets.contiguous()
     values = offsets.cpu().numpy()
-    known = _read(names[0], values.tobytes(), values.dtype)
-    if known.values[-1] != rows.shape[0]:
-        raise ValueError(
-            f"{names[0]} must end at the token count, {rows.shape[0]}, not at {known.values[-1]}"
-        )
-    if max_len is not None and max_len < known.longest:
-        raise ValueError(f"{names[1]} is {max_len}, but the longest sequence has {known.longest} tokens")
-    return known.upload(rows.get_device()) if offsets.is_cpu and rows.is_cuda else offsets.contiguous()
+    host = _read(names[0], values.tobytes(), values.dtype)
+    if host.values[-1] != rows.shape[0]:
+        raise ValueError(f"{names[0]} must end at the token count, {rows.shape[0]}, not at {host.values[-1]}")
+    if max_len is not None and max_len < host.longest:
+        raise ValueError(f"{names[1]} is {max_len}, but the longest sequence has {host.longest} tokens")
+    return host.upload(rows.get_device()) if offsets.is_cpu and rows.is_cuda else offsets.contiguous()
 
 
 @dataclass
-class _Known:
+class _HostOffsets:
     values: numpy.ndarray
     longest: int
     copies: dict[int, tuple[int, Tensor]] = field(default_factory=dict)
     """By device, with the stream that made each."""
 
     def upload(self, device: int) -> Tensor:
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        maker, copy = self.copies.get(device, (None, None))
+        stream = compat.current_stream(device)
+        copy_stream, copy = self.copies.get(device, (None, None))
         if torch.cuda.is_current_stream_capturing():
             if copy is None:
                 pinned = torch.tensor(self.values, device="cpu").pin_memory()
                 _captured[id(pinned)] = pinned
                 return pinned.to(device, non_blocking=True)
             _captured[id(copy)] = copy
-        elif copy is None or maker != stream:
+        elif copy is None or copy_stream != stream:
             with torch.inference_mode(False):  # a later call may save it for a backward
                 copy = torch.from_numpy(self.values).to(device, non_blocking=True)
             self.copies[device] = stream, copy
@@ -79,7 +78,7 @@ class _Known:
 
 
 @functools.lru_cache(maxsize=64)
-def _read(name: str, content: bytes, dtype: numpy.dtype) -> _Known:
+def _read(name: str, content: bytes, dtype: numpy.dtype) -> _HostOffsets:
     """Remembered, since every layer of a model sees the same offsets."""
     values = numpy.frombuffer(content, dtype).copy()
     if values[0] != 0:
@@ -87,4 +86,4 @@ def _read(name: str, content: bytes, dtype: numpy.dtype) -> _Known:
     if (falls := values[1:] < values[:-1]).any():
         at = falls.argmax()
         raise ValueError(f"{name} must not decrease, but goes from {values[at]} to {values[at + 1]}")
-    return _Known(values, int((values[1:] - values[:-1]).max(initial=0)))
+    return _HostOffsets(values, int((values[1:] - values[:-1]).max(initial=0)))

@@ -6,6 +6,7 @@ from typing import Any
 from unittest import mock
 
 from perfkernels._runtime import backend, launch
+from perfkernels._runtime.target import force_portable
 
 
 @contextlib.contextmanager
@@ -35,6 +36,6 @@ def compile_only(capability: int) -> Iterator[dict[str, Any]]:
     with (
         mock.patch.object(backend, "TRITON_ON_CPU", True),
         mock.patch.object(launch.Launch, "__call__", compile_launch),
-        contextlib.nullcontext() if capability == 90 else backend.force_portable(),
+        contextlib.nullcontext() if capability == 90 else force_portable(),
     ):
         yield binaries

@@ -1,6 +1,7 @@
-"""Triton kernels of the modulate family, and of LayerNorm.
+"""Triton kernels of LayerNorm and modulate: `y = x * gain + shift`, after normalizing x if NORM.
 
-The gain is 1 + scale, or with AFFINE scale itself: LayerNorm's weight. That and its bias may be None.
+The gain is 1 + scale. With AFFINE it is scale itself, which is then LayerNorm's weight, and shift its bias.
+Either of those may be None.
 
 Inputs are (batch, tokens, DIM) with unit stride along DIM, and their other strides in units of ALIGN
 elements. Outputs are contiguous. A normalized row that is wider than BLOCK_D gets its sums from a pass
@@ -11,9 +12,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from perfkernels.quantize._kernels_fused import codes_of_computed, row_absmax, sum_rows
+from perfkernels._device.codes import fast_codes, row_absmax
+from perfkernels._device.sums import sum_rows
 
-# Nothing that changes with the batch size or the length may select a binary.
+# Not specialized, so that a new batch size or length compiles nothing.
 _SIZES = [
     "tokens", "chunks", "multiplier", "exponent", "parts", "height", "scale_groups", "shift_groups",
     "x_batch", "x_token", "scale_batch", "scale_token", "shift_batch", "shift_token", "dy_batch", "dy_token",
@@ -58,7 +60,7 @@ def modulate_forward(
     With `state_ptr`, y is the int8 codes of the rows.
     """
     group, columns = _locate(DIM, BLOCK_D)
-    # That is group // chunks. A division would hold back the first load, and these programs are short.
+    # This is group // chunks. A real division would delay the first load, and these programs are short.
     batch = (group.to(tl.int64) * multiplier >> exponent).to(tl.int32)
     token = (group - batch * chunks).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     row = batch * tokens + token
@@ -98,7 +100,7 @@ def modulate_forward(
         targets = tl.max_contiguous(
             row * DIM + columns, (1, 128 // x_ptr.dtype.element_ty.primitive_bitwidth)
         )
-        tl.store(y_ptr + targets, codes_of_computed(y, absmax), inside)
+        tl.store(y_ptr + targets, fast_codes(y, absmax), inside)
         tl.store(state_ptr + row, absmax, token < tokens)
 
 
@@ -114,16 +116,16 @@ def modulate_backward(
     scale_batch: tl.int64, scale_token: tl.int64, dy_batch: tl.int64, dy_token: tl.int64,
     DIM: tl.constexpr, ALIGN: tl.constexpr, AFFINE: tl.constexpr, SCALE_PER_TOKEN: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, SUM_ROWS: tl.constexpr, STAGES: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """One program owns some columns of every n-th tile of one batch, so that all sweep memory together.
+    """One program owns some columns of every n-th tile of one batch, so that programs read nearby memory.
 
     It reads x and dy once and writes dx. Its sums over tokens stay in registers, and end as one fp32 row
     of partial dscale and one of partial dshift. With `y_ptr` it also writes LayerNorm's output again.
     """
     group, columns = _locate(DIM, BLOCK_D)
     batch, chunk = (group // chunks).to(tl.int64), group % chunks
-    if EARLY:
+    if PDL:
         gdc_wait()
     if not SCALE_PER_TOKEN:
         gain = _load_gain(scale_ptr, batch * scale_batch, columns, columns < DIM, ALIGN, AFFINE)
@@ -192,13 +194,13 @@ def _sum_tile(
 def sum_partials(
     partials_ptr, dscale_ptr, dshift_ptr,
     parts: tl.int32, scale_groups: tl.int32, shift_groups: tl.int32, height: tl.int32,
-    DIM: tl.constexpr, HEIGHTS: tl.constexpr, AREA: tl.constexpr, EARLY: tl.constexpr,
+    DIM: tl.constexpr, HEIGHTS: tl.constexpr, AREA: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program owns some columns of one row of dscale or dshift, and adds in a fixed order.
 
     The best height of its tile depends on the batch size, so one binary holds all HEIGHTS.
     """
-    if EARLY:
+    if PDL:
         gdc_wait()
     for i in tl.static_range(len(HEIGHTS)):
         if height == HEIGHTS[i]:

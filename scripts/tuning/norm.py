@@ -1,14 +1,15 @@
-"""Tiles of the modulate kernels. The baseline is a copy of the same bytes."""
+"""Tiles of LayerNorm and modulate. The baseline is a copy of the same bytes."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 from perfkernels._runtime.launch import next_power_of_2
-from perfkernels.modulate import _launch
-from perfkernels.modulate._configs import PARTIALS_HEIGHTS, Tile
+from perfkernels.norm import _launch
+from perfkernels.norm._configs import PARTIALS_HEIGHTS, Tile
 from perftrack.measure.ceilings import copy_call
 from scripts.tuning.search import Search
 
@@ -22,7 +23,7 @@ def searches() -> Iterator[Search]:
         for shape in shapes:
             yield Search(
                 f"{'norm' if norm else 'plain'} {direction} {shape}",
-                f"perfkernels.modulate._configs.{direction}_tile",
+                f"perfkernels.norm._configs.{direction}_tile",
                 list(tiles(shape[2], norm, backward)),
                 functools.partial(_make_call, shape, norm, backward),
                 functools.partial(copy_call, shape[0] * shape[1] * shape[2] * 2 * (3 if backward else 2)),
@@ -30,7 +31,7 @@ def searches() -> Iterator[Search]:
     for shape in ((32, 1024, 2048), (8, 512, 1024), (1, 1024, 2048), (1, 128, 768)):
         yield Search(
             f"partials {shape}",
-            "perfkernels.modulate._configs.partials_height",
+            "perfkernels.norm._configs.partials_height",
             PARTIALS_HEIGHTS,
             functools.partial(_make_call, shape, True, True),
             functools.partial(copy_call, shape[0] * shape[1] * shape[2] * 2 * 3),
@@ -56,6 +57,7 @@ def _make_call(shape: tuple[int, int, int], norm: bool, backward: bool, device: 
     x, dy = (fill(shape, dtype=torch.bfloat16, device=device) for _ in range(2))
     scale = fill((shape[0], 1, shape[2]), dtype=x.dtype, device=device)
     if not backward:
-        return functools.partial(_launch.forward, x, scale, scale, 1e-6 if norm else None, x.dtype, True)
-    stats = fill((*shape[:2], 2), device=device) if norm else None
-    return functools.partial(_launch.backward, dy, x, scale, stats, scale.shape, scale.dtype)
+        arguments: tuple[Any, ...] = x, scale, scale, 1e-6 if norm else None, x.dtype
+        return lambda: _launch.plan_modulate(*arguments)(*arguments, True)
+    arguments = dy, x, scale, fill((*shape[:2], 2), device=device) if norm else None, scale.shape, scale.dtype
+    return lambda: _launch.plan_modulate_backward(*arguments)(*arguments)

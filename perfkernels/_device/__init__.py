@@ -1,0 +1,1 @@
+"""Triton and Gluon pieces that kernel families share. Only `host` can be imported without Triton."""

@@ -1,0 +1,73 @@
+"""The host side of the shared pieces: the launches of row quantizers and of column sums."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from perfkernels._runtime.launch import Launch, ceil_div, next_power_of_2
+from perfkernels._runtime.plans import plan_cache
+from perfkernels._runtime.target import Target, target_of
+
+# A wider row does not fit one program's registers, and is read twice.
+WIDEST_QUANTIZED_ROW = 16384
+
+
+class Chunks(NamedTuple):
+    """Settings of a kernel that holds a row as chunks."""
+
+    warps: int
+    stages: int = 1
+    programs_per_sm: int = 0
+    """0 gives each row a program of its own."""
+    per_thread: int = 8
+    """Elements of one chunk."""
+
+
+def portable_chunks(width: int, sum_columns: bool) -> Chunks:
+    warps = next_power_of_2(width // 1024)
+    return Chunks(warps, programs_per_sm=max(16 // warps, 1) if sum_columns else 0)
+
+
+def empty_rows(x: Tensor, copies: int = 1) -> tuple[Tensor, Tensor]:
+    """The codes and the state for the rows of a matrix, or of several such matrices side by side."""
+    rows, dim = x.shape
+    return x.new_empty((rows, copies * dim), dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
+
+
+def row_by_row(kernel: str, target: Target, rows: int, dim: int, chunks: Chunks, **arguments: Any) -> Launch:
+    return Launch(
+        kernel,
+        min(rows, target.multiprocessors * chunks.programs_per_sm or rows),
+        chunks.warps,
+        rows=rows,
+        DIM=dim,
+        CHUNK=chunks.warps * 32 * chunks.per_thread,
+        PER_THREAD=chunks.per_thread,
+        STAGES=chunks.stages,
+        **arguments,
+    )
+
+
+def add_partial_sums(partials: Tensor) -> Tensor:
+    """`partials.sum(0)`, in a third of torch's time."""
+    sums = partials.new_empty(partials.shape[1])
+    _sums_launch(partials.device, *partials.shape)(partials, sums)
+    return sums
+
+
+@plan_cache
+def _sums_launch(device: torch.device, parts: int, dim: int) -> Launch:
+    """About one program for each SM, with 32 values to a thread in flight."""
+    target = target_of(device)
+    columns = min(max(next_power_of_2(dim // target.multiprocessors), 8), 1024)
+    return Launch(
+        "_device.sums:column_sums",
+        ceil_div(dim, columns),
+        warps=8,
+        parts=parts,
+        DIM=dim,
+        BLOCK_P=8192 // columns,
+        BLOCK_D=columns,
+        PDL=target.has_pdl,
+    )

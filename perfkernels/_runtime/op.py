@@ -1,0 +1,165 @@
+"""The one way to make an op: its eager path, its operator for torch.compile, its fake and its autograd."""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from perfkernels._runtime import compat
+from perfkernels._runtime.autograd import first_order_only
+from perfkernels._runtime.backend import is_traced, uses_triton
+from perfkernels._runtime.plans import PlansByTensors
+
+Function = Callable[..., Any]
+Op = Function
+
+
+class Gradient(NamedTuple):
+    save: Callable[[Any, Sequence[Any], Any], None]
+    """Gets the autograd context, the op's arguments and its outputs."""
+    backward: Callable[[Any, Tensor], Sequence[Tensor | None]]
+    """Gets the context and the result's gradient, and returns the gradients of the first arguments."""
+
+
+def define_op(
+    schema: str,
+    *,
+    fake: Function,
+    launch: Function | None = None,
+    plan: Function | None = None,
+    reference: Function | None = None,
+    gradient: Gradient | None = None,
+    check: Function | None = None,
+    traces_reference: bool = True,
+) -> Op:
+    """Registers the operator `perfkernels::NAME`, and returns the function that our code calls.
+
+    That function runs the reference on a CPU or on empty tensors, the operator under torch.compile, and
+    otherwise the kernels directly, which skips torch's dispatcher. All the functions below take the
+    operator's arguments. They may return None for an output that was not asked for, which the operator
+    gives as an empty tensor.
+
+    Args:
+        schema: in torch's notation, with the tensors first. `Tensor(a!)` declares one that the op mutates,
+            which must be contiguous.
+        fake: allocates the outputs and computes nothing.
+        launch: runs the kernels.
+        plan: in place of `launch`, returns one for tensors of these layouts. Later eager calls reuse it.
+        reference: the maths in plain torch. Without one, callers make sure that the kernels can run.
+        gradient: makes the first output differentiable. Any others are for the backward, so the returned
+            function and `reference` leave them out. `launch` then gets one more argument, which says
+            whether a backward can follow.
+        check: checks the arguments of a public function, and returns the operator's. A call that reuses a
+            plan skips it.
+        traces_reference: False if the reference reads its tensors' values, and must run inside the operator.
+    """
+    name, parameters = _parse(schema)
+    count = sum(kind.startswith("Tensor") for kind in parameters.values())
+    mutated = {index: key for index, (key, kind) in enumerate(parameters.items()) if "!" in kind}
+    make_launch: Function = plan or (lambda *_: launch)
+    plans = PlansByTensors[tuple[Function, tuple[Any, ...]]]()
+
+    def run_operator(*arguments: Any) -> Any:
+        for index, key in mutated.items():
+            if not arguments[index].is_contiguous():
+                raise ValueError(f"{key} must be contiguous, since {name} writes to it")
+        if reference is None or _kernels_can_run(arguments[:count]):
+            outputs = make_launch(*arguments)(*arguments, *([True] if gradient else []))
+        elif gradient and isinstance(outputs := fake(*arguments), tuple):
+            outputs = reference(*arguments), *(None if t is None else t.zero_() for t in outputs[1:])
+        else:
+            outputs = reference(*arguments)
+        return _fill_absent(outputs, arguments[0])
+
+    custom_op = torch.library.custom_op(
+        f"perfkernels::{name}", run_operator, mutates_args=tuple(mutated.values()), schema=schema[len(name) :]
+    )
+    custom_op.register_fake(lambda *arguments: _fill_absent(fake(*arguments), arguments[0]))
+    run_with_autograd = gradient and _register_autograd(custom_op, gradient, len(parameters))
+
+    def call(*arguments: Any) -> Any:
+        tensors, settings = arguments[:count], arguments[count:]
+        if plan and (known := plans.find(tensors, settings)):
+            run, arguments = known[0], tensors + known[1]
+        else:
+            given = tensors
+            if check:
+                arguments = check(*arguments)
+                tensors = arguments[:count]
+            traced = is_traced(*tensors) or tensors[0].is_meta
+            if reference and (traces_reference or not traced) and not _kernels_can_run(tensors):
+                return reference(*arguments)
+            if traced:
+                outputs = custom_op(*arguments)
+                return _result(outputs) if gradient else outputs
+            run = launch or make_launch(*arguments)
+            if plan and all(map(operator.is_, tensors, given)):
+                plans.remember(tensors, settings, (run, arguments[count:]))
+            for index in mutated:
+                torch.autograd.graph.increment_version(tensors[index])
+        if not run_with_autograd:
+            return run(*arguments)
+        if torch.is_grad_enabled():
+            for tensor in tensors:
+                if tensor is not None and tensor.requires_grad:
+                    return run_with_autograd(run, *arguments)
+        return _result(run(*arguments, False))
+
+    assert not (plan and mutated), "a reused plan would not tell autograd of the change"
+    return call
+
+
+def _parse(schema: str) -> tuple[str, dict[str, str]]:
+    """The operator's name, and each parameter's type by its name."""
+    name, parameters = re.findall(r"(\w+)\((.*)\) ->", schema)[0]
+    return name, {key: kind for kind, key in map(str.split, parameters.split(","))}
+
+
+def _kernels_can_run(tensors: Sequence[Tensor | None]) -> bool:
+    for tensor in tensors:
+        if tensor is not None and tensor.numel() == 0:
+            return False
+    return tensors[0] is not None and uses_triton(tensors[0])
+
+
+def _result(outputs: Any) -> Tensor:
+    return outputs[0] if isinstance(outputs, tuple) else outputs
+
+
+def _fill_absent(outputs: Any, like: Tensor) -> Any:
+    if not isinstance(outputs, tuple):
+        return outputs
+    return tuple(like.new_empty(0, dtype=torch.float32) if out is None else out for out in outputs)
+
+
+def _register_autograd(custom_op: Any, gradient: Gradient, parameters: int) -> Function:
+    """Gives the operator its gradient, and returns the same for eager calls, with the launch first."""
+    save, differentiate = gradient
+    no_gradients = (None,) * parameters
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        if isinstance(output, tuple):
+            ctx.mark_non_differentiable(*output[1:])
+        save(ctx, inputs, output)
+
+    def operator_backward(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return (*differentiate(ctx, dy), *no_gradients)[:parameters]
+
+    custom_op.register_autograd(operator_backward, setup_context=setup_context)
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, run: Function, *arguments: Any) -> Tensor:
+            outputs = run(*arguments, True)
+            save(ctx, arguments, outputs)
+            return _result(outputs)
+
+        @staticmethod
+        @first_order_only
+        def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+            return None, *differentiate(ctx, dy), *no_gradients  # autograd ignores surplus Nones
+
+    return compat.quick_apply(Kernel)

@@ -1,1 +1,0 @@
-"""`x * (1 + scale) + shift`, alone and after a LayerNorm."""
