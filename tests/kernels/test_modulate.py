@@ -259,11 +259,11 @@ def test_torch_compile(function, dynamic):
 @pytest.mark.parametrize("eps", [None, 1e-6])
 def test_opcheck(eps):
     x, scale, shift = (value.detach().requires_grad_() for value in chunked(2, 5, 32))
-    torch.library.opcheck(torch.ops.perfkernels.norm, (x, scale, shift, eps, torch.float32))
+    torch.library.opcheck(torch.ops.perfkernels.modulate, (x, scale, shift, eps, torch.float32))
     x, scale = x.detach(), scale.detach()
-    stats = eps and torch.ops.perfkernels.norm(x, scale, scale, eps, torch.float32)[1]
+    stats = eps and torch.ops.perfkernels.modulate(x, scale, scale, eps, torch.float32)[1]
     arguments = (randn(2, 5, 32), x, scale, stats, [2, 5, 32], torch.float32)
-    torch.library.opcheck(torch.ops.perfkernels.norm_backward, arguments)
+    torch.library.opcheck(torch.ops.perfkernels.modulate_backward, arguments)
 
 
 @both
