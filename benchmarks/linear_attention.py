@@ -80,29 +80,14 @@ class LiteMLA(KernelBenchmark):
     def inputs(
         self, batch: int, tokens: int, dim: int, head_dim: int, autocast: bool = False, qk_norm: bool = False
     ) -> tuple[Tensor, ...]:
-        """x, the weights of qkv and proj, the bias of proj, and the weights of the norms."""
         if dim % head_dim:
             raise ValueError(f"dim must be a multiple of head_dim, but they are {dim} and {head_dim}")
         _allow_tf32(self.device)
         self.head_dim, self.autocast = head_dim, autocast and self.dtype != torch.float32
-        values = [self.randn(batch, tokens, dim), self.randn(3 * dim, dim) / dim**0.5]
-        values += [self.randn(dim, dim) / dim**0.5, self.randn(dim) / tokens**0.5]
-        values += [1 + self.randn(dim) / 8 for _ in range(2 * qk_norm)]
-        if self.autocast or self.dtype == torch.float32:
-            # Exact in the matmuls' format: rounding would flip some ReLUs, and swamp the gradients' error.
-            values = [value.to(self.dtype if self.autocast else torch.float16).float() for value in values]
-        return values[0].requires_grad_(), *map(torch.nn.Parameter, values[1:])
+        return _layer_inputs(self, batch, tokens, dim, qk_norm)
 
     def kernel(self) -> Callable[..., Any]:
-        x, qkv, proj, bias, *norms = self.arguments
-        dim = x.shape[2]
-        layer = require("perfkernels.nn", "LiteMLA")(
-            dim, dim // self.head_dim, qk_norm=bool(norms), device="meta"
-        )
-        layer.qkv.weight, layer.proj.weight, layer.proj.bias = qkv, proj, bias
-        if norms:
-            layer.q_norm.weight, layer.k_norm.weight = norms
-        return self.cast(lambda x, *_: layer(x))
+        return self.cast(_our_layer(self.head_dim, *self.arguments))
 
     def reference(self, x: Tensor, *parameters: Tensor) -> Tensor:
         layer = partial(_layer, self.head_dim, torch_attention)
@@ -112,10 +97,8 @@ class LiteMLA(KernelBenchmark):
         return torch.cat([checkpoint(layer, part, *parameters, use_reentrant=False) for part in x.split(1)])
 
     def peers(self) -> Mapping[str, Callable[..., Any]]:
-        head_dim = self.head_dim
-
         def eager(*arguments: Tensor) -> Tensor:
-            return _layer(head_dim, torch_attention, *arguments)
+            return _layer(self.head_dim, torch_attention, *arguments)
 
         return {"eager": self.cast(eager), "compiled": self.cast(compiled(eager))}
 
@@ -140,6 +123,26 @@ class LiteMLA(KernelBenchmark):
     def export(self, row: Row) -> Mapping[str, Any]:
         row.notes.append(f"{row.flops / 2e9:.4g} GMACs")
         return row.record() | {"macs": int(row.flops) // 2}
+
+
+def _layer_inputs(case: LiteMLA, batch: int, tokens: int, dim: int, qk_norm: bool) -> tuple[Tensor, ...]:
+    """x, the weights of qkv and proj, the bias of proj, and the weights of the norms."""
+    values = [case.randn(batch, tokens, dim), case.randn(3 * dim, dim) / dim**0.5]
+    values += [case.randn(dim, dim) / dim**0.5, case.randn(dim) / tokens**0.5]
+    values += [1 + case.randn(dim) / 8 for _ in range(2 * qk_norm)]
+    if case.autocast or case.dtype == torch.float32:
+        # Exact in the matmuls' format: rounding would flip some ReLUs, and swamp the gradients' error.
+        values = [value.to(case.dtype if case.autocast else torch.float16).float() for value in values]
+    return values[0].requires_grad_(), *map(torch.nn.Parameter, values[1:])
+
+
+def _our_layer(head_dim: int, x: Tensor, *parameters: Tensor) -> Callable[..., Tensor]:
+    dim, (qkv, proj, bias, *norms) = x.shape[2], parameters
+    layer = require("perfkernels.nn", "LiteMLA")(dim, dim // head_dim, qk_norm=bool(norms), device="meta")
+    layer.qkv.weight, layer.proj.weight, layer.proj.bias = qkv, proj, bias
+    if norms:
+        layer.q_norm.weight, layer.k_norm.weight = norms
+    return lambda x, *_: layer(x)
 
 
 class _OursThenTorch(torch.autograd.Function):

@@ -82,13 +82,12 @@ def write_classic(
     graphs = list(_graphs(analyses, history, revisions))
     graph_set = _graph_set(graphs)
 
-    def save(index: int) -> None:
-        name = history.benchmarks[index].name
-        own = _graph_set(graph_set.get_graph_group(name))
+    def save(benchmark: Benchmark) -> None:
+        own = _graph_set(graph_set.get_graph_group(benchmark.name))
         own.save(conf.html_dir)
         SummaryGrid.publish(conf, repo, suite, own, revisions)
 
-    list(parallel_map(save, range(len(history.benchmarks))))
+    list(parallel_map(save, history.benchmarks))
     publishers = sorted(util.iter_subclasses(OutputPublisher), key=lambda publisher: publisher.order)
     for publisher in publishers:
         if publisher not in (SummaryGrid, Regressions):

@@ -19,7 +19,7 @@ from perftrack.asv_plugin.results import MergingResults, selected_series
 from perftrack.asv_plugin.session import Session
 from perftrack.asv_plugin.startup import WRONG_PACKAGE_STATUS
 from perftrack.errors import WrongPackageError
-from perftrack.store.benchmarks import Benchmark, SeriesKey
+from perftrack.store.benchmarks import Benchmark, Entry, SeriesKey
 from perftrack.store.sidefile import Series, Status, series_from
 from perftrack.worker.client import Worker, WorkerError
 
@@ -75,12 +75,7 @@ class CommitRun:
             process.close()
 
     def run_series(
-        self,
-        benchmark: dict[str, Any],
-        spawner: Any,
-        index: int,
-        extra_params: dict[str, Any],
-        **options: Any,
+        self, benchmark: Entry, spawner: Any, index: int, extra_params: Any, **options: Any
     ) -> Any:
         series = Benchmark(benchmark).series[index]
         if series.benchmark.on_device:

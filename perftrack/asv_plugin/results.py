@@ -26,7 +26,9 @@ def load_through_store(cls: type, path: str, machine_name: str | None = None) ->
 
 
 def _to_asv(result: Result, cls: type = Results, machine_name: str | None = None) -> Any:
-    with checking(result.path), replaced(util, load_json=lambda *_: result.document()):
+    # A copy, because asv adds every benchmark's duration to the dict that it loaded.
+    document = result.document() | {"durations": dict(result.header.get("durations", {}))}
+    with checking(result.path), replaced(util, load_json=lambda *_: document):
         return _stock_load(cls, str(result.path), machine_name)
 
 

@@ -18,7 +18,7 @@ from perftrack.judge.kinds import is_time, is_worse, threshold_of
 from perftrack.judge.steps import Fit, Step, widened
 from perftrack.measure.records import Kernel
 from perftrack.project.git import Commit, CommitLog
-from perftrack.store.benchmarks import SeriesKey
+from perftrack.store.benchmarks import SeriesKey, check_patterns
 
 ChangeKind = Literal["regression", "improvement", "platform", "machine"]
 
@@ -46,24 +46,17 @@ def policies(conf: Any, series: Sequence[SeriesKey], log: CommitLog, branch: str
         else:
             raise PerftrackError(f"regressions_first_commits: '{revision}' is not a commit.")
 
-    def largest(settings: Mapping[str, float], key: SeriesKey, default: float) -> float:
-        try:
-            found = [
-                value for pattern, value in settings.items() if re.match(pattern, f"{key.name}@{branch}")
-            ]
-        except re.error as error:
-            raise PerftrackError(
-                f"asv.conf.json: '{error.pattern!s}' is not a regular expression: {error}"
-            ) from error
-        return max(found, default=default)
+    def policy(key: SeriesKey) -> Policy:
+        name = f"{key.name}@{branch}"
+        threshold = max(_matching(conf.regressions_thresholds, name), default=threshold_of(key.benchmark))
+        return Policy(threshold, max(_matching(first_positions, name), default=-1))
 
-    return [
-        Policy(
-            largest(conf.regressions_thresholds, key, threshold_of(key.benchmark)),
-            largest(first_positions, key, -1),
-        )
-        for key in series
-    ]
+    check_patterns([*conf.regressions_thresholds, *first_positions], where="asv.conf.json: ")
+    return list(map(policy, series))
+
+
+def _matching(settings: Mapping[str, float], name: str) -> list[float]:
+    return [value for pattern, value in settings.items() if re.match(pattern, name)]
 
 
 @dataclass(frozen=True)
@@ -117,14 +110,14 @@ def find_changes(
     policies: Sequence[Policy],
     records: Records,
 ) -> list[Change]:
-    gauge, changes = DriftEstimator(track, series), []
+    drifts, changes = DriftEstimator(track, series), []
     for key, fit, policy, traced in zip(series, fits, policies, traced_rows(series), strict=True):
         least = math.log1p(policy.threshold)
         judged = []
         for step in fit.steps:
             ends = (records.get((traced, column)) for column in (step.before, step.after))
             was, now = (record.kernels if record else [] for record in ends)
-            judged.append(_judge(track, key, step, gauge.across(key, step), least, was, now))
+            judged.append(_judge(track, key, step, drifts.across(key, step), least, was, now))
         for index, change in enumerate(judged):
             remaining = min(itertools.accumulate(later.own_size for later in judged[index:]))
             if change.kind != "regression":  # no commit is at fault, so it ends once the value is back

@@ -1,16 +1,10 @@
 """Read-only queries of the NVIDIA driver. They return None where NVML cannot tell."""
 
 import contextlib
-import functools
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar
 
 import pynvml
-
-_Arguments = ParamSpec("_Arguments")
-_Answer = TypeVar("_Answer")
 
 BUSY_PERCENT = 10
 # The software power cap is left out: any large matmul reaches it, on both sides of a comparison alike.
@@ -62,51 +56,42 @@ def driver() -> Driver:
         return Driver(error=str(error), absent=absent)
 
 
-def _query(function: Callable[_Arguments, _Answer]) -> Callable[_Arguments, _Answer | None]:
-    """Starts NVML first, and returns None if any of the function's queries fails."""
-
-    @functools.wraps(function)
-    def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Answer | None:
-        try:
-            pynvml.nvmlInit()
-            return function(*args, **kwargs)
-        except pynvml.NVMLError:
-            return None
-
-    return guarded
+def driver_version() -> str | None:
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    return None
 
 
-@_query
-def driver_version() -> str:
-    return str(pynvml.nvmlSystemGetDriverVersion())
+def card_state(uuid: str) -> CardState | None:
+    with contextlib.suppress(pynvml.NVMLError):
+        card = _handle(uuid)
+        reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)
+        return CardState(
+            utilization_percent=pynvml.nvmlDeviceGetUtilizationRates(card).gpu,
+            processes=len(pynvml.nvmlDeviceGetComputeRunningProcesses(card)),
+            throttled_by=tuple(name for bit, name in _THROTTLE_REASONS.items() if reasons & bit),
+        )
+    return None
 
 
-@_query
-def card_state(uuid: str) -> CardState:
-    card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-    reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)
-    return CardState(
-        utilization_percent=pynvml.nvmlDeviceGetUtilizationRates(card).gpu,
-        processes=len(pynvml.nvmlDeviceGetComputeRunningProcesses(card)),
-        throttled_by=tuple(name for bit, name in _THROTTLE_REASONS.items() if reasons & bit),
-    )
+def card_users(uuid: str) -> list[CardUser] | None:
+    with contextlib.suppress(pynvml.NVMLError):
+        card = _handle(uuid)
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+        with contextlib.suppress(pynvml.NVMLError):  # a display counts too, on a card that can have one
+            processes += pynvml.nvmlDeviceGetGraphicsRunningProcesses(card)
+        return list(dict.fromkeys(CardUser(process.pid, process.usedGpuMemory) for process in processes))
+    return None
 
 
-@_query
-def card_users(uuid: str) -> list[CardUser]:
-    card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
-    with contextlib.suppress(pynvml.NVMLError):  # a display counts too, on a card that can have one
-        processes += pynvml.nvmlDeviceGetGraphicsRunningProcesses(card)
-    return list(dict.fromkeys(CardUser(process.pid, process.usedGpuMemory) for process in processes))
-
-
-@_query
-def power_limits(uuid: str) -> tuple[float, float]:
+def power_limits(uuid: str) -> tuple[float, float] | None:
     """The enforced limit and the default one, in watts."""
-    card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-    default = pynvml.nvmlDeviceGetPowerManagementDefaultLimit(card)
-    return pynvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000, default / 1000
+    with contextlib.suppress(pynvml.NVMLError):
+        card = _handle(uuid)
+        default = pynvml.nvmlDeviceGetPowerManagementDefaultLimit(card)
+        return pynvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000, default / 1000
+    return None
 
 
 def wait_until_idle(uuid: str, patience: float = 3.0) -> CardState | None:
@@ -117,3 +102,8 @@ def wait_until_idle(uuid: str, patience: float = 3.0) -> CardState | None:
             return state
         time.sleep(0.1)
     return None
+
+
+def _handle(uuid: str) -> object:
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByUUID(uuid)

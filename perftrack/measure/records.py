@@ -41,8 +41,7 @@ class Ceilings:
         return max(bytes_moved / self.copy_bytes_per_second, flops / rate if rate else 0.0)
 
 
-# Not frozen: a publish builds one for every stored launch, and a frozen one takes three times as long.
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(frozen=True)
 class Kernel:
     """One distinct launch. `seconds` is the total of its `count` launches in one call."""
 

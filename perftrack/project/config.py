@@ -24,8 +24,8 @@ _Rule = tuple[str, Callable[[Any], bool]]
 """What a value must be, in words and as a test."""
 
 
-def _list_of(value: Any, *types: type) -> bool:
-    return isinstance(value, list) and all(isinstance(item, types) for item in value)
+def _list_of(value: Any, *classes: type) -> bool:
+    return isinstance(value, list) and all(isinstance(item, classes) for item in value)
 
 
 _TEXT: _Rule = ("text in quotes", lambda value: isinstance(value, str))
@@ -65,7 +65,7 @@ _DEFAULTS: dict[str, Any] = {
     "default_benchmark_timeout": 60.0,
     **dict.fromkeys(("environment_type", "build_command", "install_command", "uninstall_command")),
 }
-"""asv's, for the keys that perftrack's own commands read."""
+"""asv's defaults, for the keys that perftrack's own commands read."""
 _UNCHECKED_KEYS = (
     "project_url",
     "show_commit_url",
@@ -155,7 +155,7 @@ class ConfigFile:
 
 
 def resolve_branches(conf: Any, repository: Repository) -> None:
-    """Name each branch as this clone knows it. Left to itself, asv takes a missing name for "master"."""
+    """Name each branch as this clone knows it. asv would take a missing name to mean "master"."""
     conf.branches = [
         repository.known_as(branch or repository.default_branch() or repository.current_branch() or "HEAD")
         for branch in conf.branches

@@ -32,25 +32,23 @@ def write_site(
         _write(folder / "static" / source.name, source.read_text(encoding="utf-8"))
     (folder / "vendor").mkdir()
     shutil.copyfile(_chart_library(), folder / "vendor/plotly.min.js")
-    for name, text in _render_pages(project, commit_url, history, analyses):
-        _write(folder / name, text)
+    commit_url = commit_url if commit_url.startswith(("http://", "https://")) else ""
+    templates = _templates()
+    templates.globals.update(project=project, commit_url=commit_url, history=history, analyses=analyses)
+    for page in _PAGES:
+        _write(folder / f"{page}.html", templates.get_template(f"{page}.html").render(page=page))
     _write(folder / "current.csv", exports.current_csv(analyses))
     _write(folder / "changes.csv", exports.changes_csv(analyses))
     _write(folder / "summary.md", exports.summary_markdown(project, history, analyses))
 
-    files = list(_data_files(history, analyses))
-
-    def write_data(index: int) -> None:
-        name, make = files[index]
+    def write_data(file: _DataFile) -> None:
+        name, make = file
         _write(folder / "data" / f"{name}.js", chart_data.as_script(name, make()))
 
-    list(parallel_map(write_data, range(len(files))))
+    list(parallel_map(write_data, list(_data_files(history, analyses))))
 
 
-def _render_pages(
-    project: str, commit_url: str, history: History, analyses: Sequence[Analysis]
-) -> Iterator[tuple[str, str]]:
-    """Each page's file name and text."""
+def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("perftrack.report"),
         autoescape=True,
@@ -60,19 +58,8 @@ def _render_pages(
         keep_trailing_newline=True,
     )
     templates.filters |= {"quantity": quantity, "by_range": _by_range, "by_cause": _by_cause}
-    templates.globals |= {
-        "project": project,
-        "commit_url": commit_url if commit_url.startswith(("http://", "https://")) else "",
-        "rate": rate,
-        "history": history,
-        "analyses": analyses,
-        "State": State,
-        "links": links,
-        "overview": overview,
-        "wording": wording,
-    }
-    for page in _PAGES:
-        yield f"{page}.html", templates.get_template(f"{page}.html").render(page=page)
+    templates.globals.update(State=State, links=links, overview=overview, wording=wording, rate=rate)
+    return templates
 
 
 def _by_range(changes: Sequence[Change]) -> list[list[Change]]:

@@ -97,12 +97,12 @@ def nothing_selected(patterns: Sequence[str]) -> PerftrackError:
     return PerftrackError(f"Nothing is selected: no benchmark {wanted}.")
 
 
-def check_patterns(patterns: Sequence[str]) -> None:
+def check_patterns(patterns: Sequence[str], where: str = "") -> None:
     for pattern in patterns:
         try:
             re.compile(pattern)
         except re.error as error:
-            raise PerftrackError(f"'{pattern}' is not a regular expression: {error}") from error
+            raise PerftrackError(f"{where}'{pattern}' is not a regular expression: {error}") from error
 
 
 def load_suite(results_dir: Path) -> list[Entry]:

@@ -3,14 +3,13 @@
 import enum
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from perftrack.measure.records import Kernel
 from perftrack.store.benchmarks import Benchmark, SeriesKey
 from perftrack.store.documents import UnreadableFileError, checking, expect_text
 from perftrack.store.results import Result
@@ -58,7 +57,7 @@ class Column:
         try:
             if side_path(result.path).exists():
                 with checking(side_path(result.path)):
-                    self._read_details(result.details, benchmarks)
+                    self._read_details(read_details(side_path(result.path), only=()), benchmarks)
         except UnreadableFileError as error:
             self.damage = error
 
@@ -84,9 +83,9 @@ class Column:
         notes = defaultdict(list, self.notes)
         peers: dict[str, list[float]] = defaultdict(lambda: [math.nan] * len(state))
         run_numbers = {name: number for number, name in enumerate(details.runs)}
-        begun = {name.partition("(")[0] for name in details.series}
+        begun = {name.partition("(")[0] for name in details.as_json}
         for key in (key for benchmark in benchmarks for key in benchmark.series):
-            row, record = key.row, details.series.get(key.name)
+            row, record = key.row, details.as_json.get(key.name)
             if state[row] == State.UNMEASURED:
                 continue
             if record is None:
@@ -94,24 +93,24 @@ class Column:
                 if state[row] == State.SKIPPED or (state[row] != State.OK and key.benchmark.name in begun):
                     state[row] = State.UNMEASURED
                 continue
-            run[row] = run_numbers[record.run]
+            run[row] = run_numbers[record["run"]]
             if state[row] == State.OK:
-                launches[row] = _fingerprint(record.kernels)
-                for peer, value in record.peers.items():
+                launches[row] = _fingerprint(record.get("kernels", ()))
+                for peer, value in record.get("peers", {}).items():
                     peers[peer][row] = float(value)
                 continue
-            if record.status != "ok":
-                state[row] = State[record.status.upper()]
-            if record.message is not None:
-                notes[expect_text(record.message)].append(row)
+            if record["status"] != "ok":
+                state[row] = State[record["status"].upper()]
+            if "message" in record:
+                notes[expect_text(record["message"])].append(row)
         self.state[:], self.run[:], self.launches[:] = state, run, launches
         self.peers = {name: np.array(values, np.float32) for name, values in peers.items()}
         self.runs, self.notes = list(details.runs.values()), dict(notes)
 
 
-def load_records(path: Path, keys: Iterable[SeriesKey]) -> dict[int, Series]:
+def load_records(path: Path, keys: Sequence[SeriesKey]) -> dict[int, Series]:
     """The side-file records of some series of a result, by row, once their numbers are known to be finite."""
-    stored = read_details(side_path(path)).series
+    stored = read_details(side_path(path), only={key.name for key in keys}).series
     records = {key.row: stored[key.name] for key in keys if key.name in stored}
     with checking(side_path(path)):
         for record in records.values():
@@ -139,7 +138,9 @@ def _copy_to_rows(result: Result, benchmark: Benchmark, numbers: dict[str, list[
     present[rows] = params == benchmark.params or [key.name in stored for key in benchmark.series]
 
 
-def _fingerprint(kernels: list[Kernel]) -> int:
+def _fingerprint(kernels: Sequence[dict[str, Any]]) -> int:
     """0 only without kernels. `hash` will do: forked processes share its seed, and it is never stored."""
-    launches = tuple([(k.name, k.count, k.binary, k.registers, k.grid) for k in kernels])
-    return hash(launches) % (2**31 - 1) + 1 if kernels else 0
+    launches = [
+        (k["name"], k.get("count"), k.get("binary"), k.get("registers"), *k.get("grid", ())) for k in kernels
+    ]
+    return hash(tuple(launches)) % (2**31 - 1) + 1 if kernels else 0

@@ -80,24 +80,25 @@ class Result:
         """Take these series' values from `source`, and all of its side file. Other series stay."""
         self.header = self.header or dict(source.header)
         self.header["durations"] = self.header.get("durations", {}) | source.header.get("durations", {})
-        records = self.details.series
         wanted = {name.partition("(")[0] for name in names}
-        for benchmark in filter(wanted.__contains__, source.benchmarks):
-            if benchmark not in self.benchmarks or self.version(benchmark) != source.version(benchmark):
-                self.benchmarks[benchmark] = source.benchmarks[benchmark]
-                records = {
-                    name: found for name, found in records.items() if name.partition("(")[0] != benchmark
-                }
-            fields = {
-                name: value for name, value in source.benchmarks[benchmark].items() if value is not None
-            }
-            for field in _FIELDS_BY_SERIES:
-                old, new = self.by_series(benchmark, field), source.by_series(benchmark, field)
-                merged = [new[name] if name in names else old.get(name) for name in new]
-                fields[field] = merged if any(item is not None for item in merged) else None
-            self.benchmarks[benchmark] = self.benchmarks[benchmark] | fields
-        self.details.series = records | source.details.series
+        for benchmark in source.benchmarks:
+            if benchmark in wanted:
+                self._merge_benchmark(source, benchmark, names)
+        self.details.series |= source.details.series
         self.details.runs |= source.details.runs
+
+    def _merge_benchmark(self, source: "Result", benchmark: str, names: Collection[str]) -> None:
+        if benchmark not in self.benchmarks or self.version(benchmark) != source.version(benchmark):
+            # Nothing that another version of the benchmark measured may stay.
+            self.benchmarks[benchmark] = source.benchmarks[benchmark]
+            records = self.details.series.items()
+            self.details.series = {key: found for key, found in records if key.partition("(")[0] != benchmark}
+        fields = {name: value for name, value in source.benchmarks[benchmark].items() if value is not None}
+        for field in _FIELDS_BY_SERIES:
+            old, new = self.by_series(benchmark, field), source.by_series(benchmark, field)
+            merged = [new[name] if name in names else old.get(name) for name in new]
+            fields[field] = merged if any(item is not None for item in merged) else None
+        self.benchmarks[benchmark] = self.benchmarks[benchmark] | fields
 
     def document(self) -> dict[str, Any]:
         results = {name: [fields.get(field) for field in _FIELDS] for name, fields in self.benchmarks.items()}

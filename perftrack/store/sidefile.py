@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -25,7 +26,7 @@ class Run:
     ceilings: Ceilings | None = None
 
 
-@dataclass(slots=True)
+@dataclass
 class Series:
     """What is known about one benchmark at one set of parameters, other than its value."""
 
@@ -56,14 +57,16 @@ class Details:
     series: dict[str, Series] = field(default_factory=dict)
     unfinished: bool = False
     """A run began this commit and has not ended it."""
+    as_json: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)
+    """Every series as it was read. Decoding all those of a long history would slow a publish by a sixth."""
 
 
 def side_path(result_path: Path) -> Path:
     return result_path.with_suffix(SUFFIX)
 
 
-def read_details(path: Path) -> Details:
-    """A missing file reads as empty: plain asv results have none."""
+def read_details(path: Path, only: Collection[str] | None = None) -> Details:
+    """A missing file reads as empty: plain asv results have none. `only` names the series to decode."""
     if not path.exists():
         return Details()
     with reading(path) as data:
@@ -71,10 +74,12 @@ def read_details(path: Path) -> Details:
             raise UnreadableFileError(
                 path, f"it has format {data['format']}; upgrade perftrack", damaged=False
             )
+        stored = data["series"]
         return Details(
             runs={key: _run_from(run) for key, run in data["runs"].items()},
-            series={name: series_from(series) for name, series in data["series"].items()},
+            series={name: series_from(stored[name]) for name in stored if only is None or name in only},
             unfinished=data.get("unfinished", False),
+            as_json=stored,
         )
 
 
@@ -91,8 +96,7 @@ def write_details(path: Path, details: Details) -> None:
 
 def to_json(record: Run | Series | Kernel) -> dict[str, Any]:
     """Fields that hold nothing are left out."""
-    fields = ((field.name, getattr(record, field.name)) for field in dataclasses.fields(record))
-    data = {name: value for name, value in fields if value not in (None, (), [], {})}
+    data = {name: value for name, value in vars(record).items() if value not in (None, (), [], {})}
     if isinstance(record, Run):
         return data | {name: dataclasses.asdict(data[name]) for name in data.keys() - {"started"}}
     if "kernels" in data:
@@ -103,19 +107,21 @@ def to_json(record: Run | Series | Kernel) -> dict[str, Any]:
 
 
 def series_from(data: dict[str, Any]) -> Series:
-    series = Series(**data)
-    series.kernels = [Kernel(**kernel) for kernel in data.get("kernels", ())]
-    for kernel in series.kernels:
-        kernel.grid, kernel.block = tuple(kernel.grid), tuple(kernel.block)
-        kernel.settings = tuple(dict(kernel.settings).items())
-    return series
+    data = data | {"kernels": list(map(_kernel_from, data.get("kernels", ())))}
+    return Series(**data)
+
+
+def _kernel_from(data: dict[str, Any]) -> Kernel:
+    data = data | {name: tuple(data.get(name, ())) for name in ("grid", "block")}
+    data["settings"] = tuple(data.get("settings", {}).items())
+    return Kernel(**data)
 
 
 def _run_from(data: dict[str, Any]) -> Run:
-    ceilings = Ceilings(**data["ceilings"]) if data.get("ceilings") else None
-    for rate in (
-        (ceilings.copy_bytes_per_second, *ceilings.matmul_flops_per_second.values()) if ceilings else ()
-    ):
-        if not 0 < rate < math.inf:
-            raise ValueError(f"a ceiling is {rate}")
+    ceilings = None
+    if data.get("ceilings"):
+        ceilings = Ceilings(**data["ceilings"])
+        for rate in (ceilings.copy_bytes_per_second, *ceilings.matmul_flops_per_second.values()):
+            if not 0 < rate < math.inf:
+                raise ValueError(f"a ceiling is {rate}")
     return Run(expect_text(data["started"]), Identity(**data["identity"]), ceilings)

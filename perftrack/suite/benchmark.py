@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import importlib
 import inspect
 import itertools
@@ -157,10 +158,6 @@ class KernelBenchmark(DeviceBenchmark, abc.ABC):
         self.shape = shape
         self.arguments = tuple(self.inputs(**shape))
 
-    def workloads(self, functions: Mapping[str, Callable[..., Any]]) -> dict[str, Workload]:
-        """Each function, bound to this case's inputs."""
-        return {name: Workload(function, self.arguments) for name, function in functions.items()}
-
     def cost_of(self, mode: Mode) -> Cost:
         declared = self.cost(**self.shape)
         if isinstance(declared, Cost):
@@ -224,10 +221,7 @@ def _add_method(cls: type, name: str, function: Callable[..., object], **attribu
     setattr(cls, name, function)
 
 
+@functools.cache
 def _source(cls: type) -> str:
-    if "_source_text" not in vars(cls):
-        own = [
-            base for base in cls.__mro__ if issubclass(base, KernelBenchmark) and base is not KernelBenchmark
-        ]
-        cls._source_text = "\n\n".join(inspect.getsource(base) for base in reversed(own))  # type: ignore[attr-defined]
-    return str(vars(cls)["_source_text"])
+    own = [base for base in cls.__mro__ if issubclass(base, KernelBenchmark) and base is not KernelBenchmark]
+    return "\n\n".join(inspect.getsource(base) for base in reversed(own))

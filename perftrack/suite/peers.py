@@ -57,6 +57,10 @@ def time_workloads(
     return _medians(timers, count)
 
 
+def bind_inputs(benchmark: KernelBenchmark, calls: Mapping[str, Callable[..., Any]]) -> dict[str, Workload]:
+    return {name: Workload(function, benchmark.arguments) for name, function in calls.items()}
+
+
 def try_each(
     items: Mapping[str, _Item], measure: Callable[[str, _Item], _Value], unsupported: dict[str, str]
 ) -> dict[str, _Value]:
@@ -82,7 +86,7 @@ def measure_peers(
     benchmark: KernelBenchmark, requests: Sequence[tuple[str, Mode | None]]
 ) -> list[dict[str, Any]]:
     """The side-file fields for each (method, mode). The benchmark must have made its inputs."""
-    peers = benchmark.workloads(benchmark.peers())
+    peers = bind_inputs(benchmark, benchmark.peers())
     return [_measure(benchmark, peers, method, mode) for method, mode in requests]
 
 
@@ -98,7 +102,8 @@ def _measure(
 
     def times_alone(workloads: dict[str, Workload]) -> dict[str, float]:
         """One at a time, which is how the series itself is timed."""
-        return {name: value for item in workloads.items() for name, value in times(dict([item])).items()}
+        found = try_each(workloads, lambda name, workload: times({name: workload}), unsupported)
+        return {name: seconds[name] for name, seconds in found.items() if seconds}
 
     fields: dict[str, Any] = {"unsupported_peers": unsupported}
     if mode is None:
@@ -110,12 +115,12 @@ def _measure(
     elif method.startswith("time_wall_"):
         # In turn with ours, since a shared host's speed can halve from one second to the next.
         with contextlib.suppress(Exception):  # the kernel's own series reports its failure
-            peers = peers | benchmark.workloads({_BESIDE_PEERS: benchmark.kernel()})
+            peers = peers | bind_inputs(benchmark, {_BESIDE_PEERS: benchmark.kernel()})
         fields["peers"] = times(peers, wall=True)
         fields["beside_peers"] = fields["peers"].pop(_BESIDE_PEERS, None)
         unsupported.pop(_BESIDE_PEERS, None)
     else:
         fields["peers"] = times_alone(peers)
-        fields["limits"] = times_alone(benchmark.workloads(benchmark.limits()))
+        fields["limits"] = times_alone(bind_inputs(benchmark, benchmark.limits()))
         fields["floor_seconds"] = times({}, floor=True)[FLOOR]
     return fields

@@ -1,6 +1,7 @@
 import csv
 import itertools
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -114,3 +115,19 @@ def test_wall_times_of_peers_are_taken_in_turn_with_ours(broken):
     assert (list(found["peers"]), list(found["unsupported_peers"])) == (["eager"], ["refusing"])
     assert (found["beside_peers"] is None) == broken
     assert broken or len(list(itertools.groupby(calls))) > 9
+
+
+def test_a_peer_that_fails_while_it_is_sampled_costs_only_its_own_time(monkeypatch):
+    class Flaky(Modulate):
+        def peers(self):
+            return {"flaky": lambda *_: 1 / (2 - next(calls)), "eager": self.reference}
+
+    calls = itertools.count()
+    monkeypatch.setattr(
+        "perftrack.suite.peers.make_timer",
+        lambda call, wall=False: mock.Mock(sample=lambda: (call(), 1.0)[1]),
+    )
+    benchmark = Flaky()
+    benchmark.make_inputs(Shape(batch=1, tokens=4, dim=8))
+    (found,) = measure_peers(benchmark, [("time_forward", "forward")])
+    assert (list(found["peers"]), list(found["unsupported_peers"])) == (["eager"], ["flaky"])

@@ -1,8 +1,10 @@
 """asv.conf.json as people save it, and their mistakes in it."""
 
 import pytest
+from asv.config import Config
 
 from perftrack.errors import PerftrackError
+from perftrack.project import config
 from perftrack.project.config import ConfigFile
 
 SAVED = """\
@@ -77,3 +79,18 @@ def test_asv_reads_such_a_file_and_stops_at_a_mistake(toy):
     (toy.path / "asv.conf.json").write_bytes(text.encode("utf-8-sig"))
     output = toy.asv("run", status=1)
     assert 'asv.conf.json, line 6: "branches" must be' in output and "Traceback" not in output
+
+
+def test_the_defaults_and_the_known_keys_are_asvs(tmp_path):
+    defaults = vars(Config())
+    file = read(tmp_path, '{"version": 1, "repo": "."}')
+    assert all(defaults[key] == value for key, value in vars(file.conf).items() if key not in file.settings)
+    assert defaults.keys() <= set(config._KNOWN_KEYS)
+
+
+def test_a_key_is_told_from_its_name_in_a_comment_a_value_or_an_inner_object(tmp_path):
+    text = """{version: 1, project: "repo", // "repo": 1
+        matrix: {repo: []},
+        'repo' /* repo: */ : ".",
+        html_dir: "'repo': x"}"""
+    assert read(tmp_path, text).place("repo").endswith("line 3")

@@ -85,6 +85,9 @@ def test_a_killed_run_keeps_its_series_leaves_no_child_and_resumes(steps, first,
     assert stored(steps) == [10, 11, 22, 23]
     assert (steps.home / "ran").read_text() == "01223"
     assert not steps.details(steps.head)["unfinished"]
+    assert all(
+        name.startswith("<") for name in json.loads(steps.result_path(steps.head).read_text())["durations"]
+    )
 
 
 def test_two_runs_at_once_both_keep_their_results(steps):

@@ -22,7 +22,7 @@ from perftrack.project.build import has_steps
 from perftrack.project.layout import source_roots
 from perftrack.project.project import Project
 from perftrack.suite.benchmark import KernelBenchmark
-from perftrack.suite.peers import FLOOR, time_workloads, try_each
+from perftrack.suite.peers import FLOOR, bind_inputs, time_workloads, try_each
 from perftrack.suite.rows import OURS, Row
 from perftrack.suite.workload import Mode, Workload
 from perftrack.worker import isolation
@@ -93,7 +93,7 @@ def _measure_case(case: Case, plan: Plan, ceilings: Ceilings) -> Iterator[tuple[
     for name in set(plan.peers or ()) - set(peers):
         raise PerftrackError(f"Unknown peer '{name}'. The valid ones are: {', '.join(peers)}, none.")
     chosen = {name: peers[name] for name in plan.peers or peers}
-    workloads = {OURS: benchmark.workload} | benchmark.workloads(chosen)
+    workloads = {OURS: benchmark.workload} | bind_inputs(benchmark, chosen)
     for mode in case.modes:
         row = _measure_mode(benchmark, workloads, mode, plan, ceilings)
         row.errors = errors
