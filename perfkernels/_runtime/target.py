@@ -38,9 +38,6 @@ class Target(NamedTuple):
     def has_pdl(self) -> bool:
         return Feature.PDL in self.features
 
-    def matches(self, need: str | Feature) -> bool:
-        return need in self.features if isinstance(need, Feature) else need == self.arch
-
 
 @plan_cache
 def target_of(device: torch.device) -> Target:
@@ -67,7 +64,8 @@ def table(
 
     def choose(target: Target, *sizes: object) -> _Setting:
         for need, row in rows.items():
-            if target.matches(need) and (setting := row(*sizes)) is not None:
+            applies = need in target.features if isinstance(need, Feature) else need == target.arch
+            if applies and (setting := row(*sizes)) is not None:
                 return setting
         return default(*sizes)
 

@@ -1,6 +1,7 @@
 """Launch settings of linear attention. `python -m scripts.tuning linear_attention` finds Hopper's."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from perfkernels._runtime.launch import ceil_div
 from perfkernels._runtime.target import HOPPER, Feature, table
@@ -62,7 +63,9 @@ def _wgmma_projections(tokens: int, width: int, heads: int, itemsize: int) -> Pr
 
 tile = table({HOPPER: _hopper_tile}, default=_portable_tile)
 # Without them, the attention runs between cuBLAS matmuls.
-projections = table({Feature.TMA | Feature.WGMMA: _wgmma_projections}, default=lambda *_: None)
+projections: Callable[..., Any] = table(
+    {Feature.TMA | Feature.WGMMA: _wgmma_projections}, default=lambda *_: None
+)
 
 
 def sums_tile() -> Tile:

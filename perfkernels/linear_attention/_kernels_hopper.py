@@ -184,14 +184,8 @@ def project_and_reduce(
     HAS_BIAS: gl.constexpr = bias_ptr is not None
     SAVES: gl.constexpr = kv_desc is not None
     SETTINGS: gl.constexpr = (HEADS, DIM, HAS_BIAS, SAVES)
-    shared = (
-        pipeline,
-        staging,
-        schedule,
-        kv_desc if SAVES else x_desc,
-        bias_ptr if HAS_BIAS else partials_ptr,
-        partials_ptr,
-    )
+    bias = bias_ptr if HAS_BIAS else partials_ptr
+    shared = (pipeline, staging, schedule, kv_desc if SAVES else x_desc, bias, partials_ptr)
     gl.warp_specialize(
         [
             (_reduce, (shared, 0, SETTINGS)),
@@ -231,14 +225,6 @@ def _produce_queries(
             origin = [batch, 2 * left + block * 64, 0]
             tma_load(operands_desc, origin, arrived, blocks.index(stage * 4 + block))
         stage, phase = next_stage(ring, stage, phase)
-
-
-@gluon.jit
-def _halves(tile):
-    left, right = column_slices(tile, 64)
-    return gl.convert_layout(left, _SQUARE, assert_trivial=True), gl.convert_layout(
-        right, _SQUARE, assert_trivial=True
-    )
 
 
 @gluon.jit
@@ -315,7 +301,7 @@ def _mix(shared, GROUP: gl.constexpr, SETTINGS: gl.constexpr):
             scales += ((gl.load(place, head < HEADS, 0.0), gl.load(place + 1, head < HEADS, 0.0)),)
         upper, lower, stage, phase = _multiply(pipeline, stage, phase, start, GROUP, WIDTH // 64, HAS_BIAS)
 
-        queries = _halves(_relu(upper, dtype)), _halves(_relu(lower, dtype))
+        queries = column_slices(_relu(upper, dtype), 64), column_slices(_relu(lower, dtype), 64)
         wait_for_stage(pipeline[2], stage, phase)
         first_block = stage * 4
         stage, phase = next_stage(pipeline[2], stage, phase)

@@ -78,9 +78,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, eps: float, *_: bool) -> tuple[Tens
     return out, state
 
 
-def backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, state: Tensor, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
+def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, state: Tensor, eps: float) -> tuple[Tensor, ...]:
     dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
     key_value_gradient(k, v, state, query_gradient(q, dout, state, dq, eps), dk, dv)
     return dq, dk, dv

@@ -1,6 +1,6 @@
 """Launches the attention together with its projections. `x` is (batch, tokens, width), and not empty."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ class _Attended(NamedTuple):
     mixed: Tensor
     """The attention's output, before the last projection."""
     bounds: Tensor | None
+    """In fp16, which is clipped."""
     saved: list[Tensor]
     """In training: q, kv and the state."""
 
@@ -37,13 +38,12 @@ def forward(
 ) -> list[Tensor]:
     """The output. In training also q, kv, the state, `mixed`, and in fp16 the clip masks."""
     batch, tokens, width = x.shape
-    clips = x.dtype == torch.float16
-    fused = _projections(x.device, tokens, width, heads, x.dtype.itemsize)
+    fused = _configs.projections(target_of(x.device), tokens, width, heads, x.dtype.itemsize)
     attend = attend_in_epilogues if fused else attend_between_matmuls
-    mixed, bounds, saved = attend(x.contiguous(), qkv_weight, qkv_bias, heads, eps, clips, training)
+    mixed, bounds, saved = attend(x.contiguous(), qkv_weight, qkv_bias, heads, eps, training)
     y = torch.empty_like(mixed)  # `linear` returns a view, which the caller could not change in place
     linear_into(y.flatten(0, 1), mixed.flatten(0, 1), proj_weight, proj_bias)
-    clipped = empty_clip_masks(x) if clips and training else None
+    clipped = empty_clip_masks(x) if bounds is not None and training else None
     if bounds is not None:
         clip = _plan_clip(x.device, batch * tokens, width, len(bounds))
         clip(
@@ -102,20 +102,14 @@ def empty_clip_masks(x: Tensor) -> Tensor:
 
 
 def attend_between_matmuls(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    heads: int,
-    eps: float,
-    bounded: bool,
-    training: bool,
+    x: Tensor, weight: Tensor, bias: Tensor | None, heads: int, eps: float, training: bool
 ) -> _Attended:
     width = x.shape[2]
     kv = linear(x, weight[width:], None if bias is None else bias[width:])
     partials = _launch.state_partials(*_halves(kv, heads))
     kept = [kv] if training else []
     del kv
-    state, bounds = _launch.add_partials(partials, True, bounded)
+    state, bounds = _launch.add_partials(partials, True, x.dtype == torch.float16)
     del partials
     q = linear(x, weight[:width], None if bias is None else bias[:width])
     mixed = torch.empty_like(q) if training else q
@@ -123,19 +117,8 @@ def attend_between_matmuls(
     return _Attended(mixed, bounds, [q, *kept, state])
 
 
-@plan_cache
-def _projections(device: torch.device, *sizes: int) -> Any:
-    return _configs.projections(target_of(device), *sizes)
-
-
 def attend_in_epilogues(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    heads: int,
-    eps: float,
-    bounded: bool,
-    training: bool,
+    x: Tensor, weight: Tensor, bias: Tensor | None, heads: int, eps: float, training: bool
 ) -> _Attended:
     batch, tokens, width = x.shape
     x, weight = _for_tma(x), _for_tma(weight).view(3, width, width)
@@ -145,7 +128,7 @@ def attend_in_epilogues(
     kv = x.new_empty(batch, tokens, 2 * width) if training else None
     reduce(x, weight, kv, bias, partials)
     operands = x.new_empty(batch, 2 * width, 64), partials.new_empty(batch, heads, 2)
-    state, bounds = _launch.add_partials(partials, True, bounded, operands)
+    state, bounds = _launch.add_partials(partials, True, x.dtype == torch.float16, operands)
     del partials
     mixed, q = torch.empty_like(x), torch.empty_like(x) if training else None
     mix(x, weight, operands[0], mixed, q, bias, operands[1])
@@ -172,7 +155,7 @@ def _plan_epilogues(
 ) -> tuple[Launch, tuple[int, ...], Launch]:
     batch, tokens, width = shape
     multiprocessors, dim, blocks = target_of(device).multiprocessors, width // heads, ceil_div(width, _TILE)
-    module, stages = _projections(device, tokens, width, heads, 2)
+    module, stages = _configs.projections(target_of(device), tokens, width, heads, 2)
     tiles, token_tiles = ceil_div(tokens, _TILE), ceil_div(tokens, 2 * _TILE)
     chunk_tiles = _tiles_to_a_chunk(batch * blocks, tiles, multiprocessors)
     chunks = ceil_div(tiles, chunk_tiles)

@@ -79,19 +79,10 @@ _key_value_gradient = define_op(
 
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        qkv_weight: Tensor,
-        qkv_bias: Tensor | None,
-        proj_weight: Tensor,
-        proj_bias: Tensor | None,
-        heads: int,
-        eps: float,
-    ) -> Tensor:
-        y, *saved = _forward(x, qkv_weight, qkv_bias, proj_weight, proj_bias, heads, eps, True)
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        x, qkv_weight, _, proj_weight, _, _, ctx.eps = arguments
+        y, *saved = _forward(*arguments, True)
         ctx.save_for_backward(x, qkv_weight, proj_weight, *saved)
-        ctx.eps = eps
         return y
 
     @staticmethod

@@ -31,11 +31,11 @@ def relu_linear_attention(q: Tensor, k: Tensor, v: Tensor, eps: float = 1e-8) ->
     for name, tensor in (("k", k), ("v", v)):
         if tensor.dtype != q.dtype:
             raise TypeError(f"{name} is {tensor.dtype}, but q is {q.dtype}, and autocast is off")
+    attend: Op = _reference if torch.onnx.is_in_onnx_export() else _attention
     if q.ndim == 4:
-        return _attend(q, k, v, float(eps))
+        return attend(q, k, v, float(eps))
     batch = math.prod(q.shape[:-3])
-    flat = [tensor.reshape(batch, *tensor.shape[-3:]) for tensor in (q, k, v)]
-    return _attend(flat[0], flat[1], flat[2], float(eps)).view(q.shape)
+    return attend(*(t.reshape(batch, *t.shape[-3:]) for t in (q, k, v)), float(eps)).view(q.shape)
 
 
 def packed_attention(qkv: Tensor, eps: float) -> Tensor:
@@ -61,10 +61,6 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(f"v has shape {tuple(v.shape)}, but k has shape {tuple(k.shape)}")
     if q.shape[-1] > WIDEST_HEAD:
         raise ValueError(f"q has heads of size {q.shape[-1]}, but the most is {WIDEST_HEAD}")
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, eps: float) -> Tensor:
-    return (_reference if torch.onnx.is_in_onnx_export() else _attention)(q, k, v, eps)
 
 
 def _reference(q: Tensor, k: Tensor, v: Tensor, eps: float) -> Tensor:

@@ -23,7 +23,9 @@ class Batch:
 
     def longest(self) -> int:
         """Unlike `max_len`, which is a bound or None, this may wait for the device."""
-        return self.max_len if self.max_len is not None else _longest(self.offsets)
+        if self.max_len is not None:
+            return self.max_len
+        return int(self.offsets.diff().max()) if self.sequences else 0
 
     def project(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """A linear layer on a result, which has the shape of `self.rows`."""
@@ -102,10 +104,6 @@ def as_batch(name: str, x: Tensor, batch_first: bool) -> Batch:
     if x.ndim not in (2, 3):
         raise ValueError(f"{name} must have 2 or 3 dimensions, but has shape {tuple(x.shape)}")
     return DenseBatch(x, batch_first)
-
-
-def _longest(offsets: Tensor) -> int:
-    return int(offsets.diff().max()) if offsets.shape[0] > 1 else 0
 
 
 def _rows_of(nested: Tensor, tokens: int, width: int) -> Tensor:

@@ -50,16 +50,13 @@ _HOPPER_NORM_BACKWARD = {
 
 
 def _hopper_forward_tile(dim: int, norm: bool) -> Tile | None:
-    if dim <= 128:
-        return None
-    return (for_width(_HOPPER_NORM_FORWARD, dim) if norm else None) or Tile(32, 128, 8)
+    whole_rows = for_width(_HOPPER_NORM_FORWARD, dim) if norm else None
+    return (whole_rows or Tile(32, 128, 8)) if dim > 128 else None
 
 
 def _hopper_backward_tile(dim: int, norm: bool) -> Tile | None:
-    if dim <= 128:
-        return None
     whole_rows = for_width(_HOPPER_NORM_BACKWARD, dim) if norm or dim <= 512 else None
-    return whole_rows or Tile(4, 1024, 4, stages=4, programs_per_sm=2)
+    return (whole_rows or Tile(4, 1024, 4, stages=4, programs_per_sm=2)) if dim > 128 else None
 
 
 def partials_height(parts: int) -> int:

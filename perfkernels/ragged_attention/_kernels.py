@@ -32,9 +32,8 @@ def _boundary(offsets_ptr, index, low, high, start, end):
 
 @triton.jit
 def _narrow(offsets_ptr, first, last, low, high, start, end):
-    return _boundary(offsets_ptr, first, low, high, start, end), _boundary(
-        offsets_ptr, last, low, high, start, end
-    )
+    first_start = _boundary(offsets_ptr, first, low, high, start, end)
+    return first_start, _boundary(offsets_ptr, last, low, high, start, end)
 
 
 @triton.jit
@@ -165,12 +164,17 @@ def _key_bias(mask_ptr, key, keys):
 
 
 @triton.jit
-def _keys_before_padding(mask_ptr, keys):
-    last = tl.zeros((128,), tl.int32)
-    for first in range(0, keys, 128):
-        key = first + tl.arange(0, 128)
-        last = tl.where(_key_bias(mask_ptr, key, keys) != -INFINITY, key + 1, last)
-    return tl.max(last)
+def _visible_keys(mask_ptr, keys, first_row, lanes, BLOCK_M: tl.constexpr, CAUSAL: tl.constexpr):
+    """How many keys a block of queries has to read: none after its last row if causal, and no padding."""
+    if CAUSAL:
+        keys = tl.minimum(keys, first_row + BLOCK_M)
+    if mask_ptr is not None:
+        last = lanes * 0
+        for first in range(0, keys, lanes.shape[0]):
+            key = first + lanes
+            last = tl.where(_key_bias(mask_ptr, key, keys) != -INFINITY, key + 1, last)
+        keys = tl.max(last, 0)
+    return keys
 
 
 @triton.jit
@@ -210,11 +214,9 @@ def attention_forward(
     if first_row >= length:
         return
     start, rows = start + first_row, length - first_row
-    if CAUSAL:
-        keys = tl.minimum(keys, first_row + BLOCK_M)
     if mask_ptr is not None:
         mask_ptr += key_start
-        keys = _keys_before_padding(mask_ptr, keys)
+    keys = _visible_keys(mask_ptr, keys, first_row, tl.arange(0, 128), BLOCK_M, CAUSAL)
     strides = q_token, q_head, k_token, k_head, v_token, v_head
     q, k, v = _operands(
         q_ptr, k_ptr, v_ptr, strides, head, start, rows, key_start, keys, HEADS, DIM, ALIGN, PACKED
@@ -268,11 +270,9 @@ def query_gradient(
     if first_row >= length:
         return
     start, rows = start + first_row, length - first_row
-    if CAUSAL:
-        keys = tl.minimum(keys, first_row + BLOCK_M)
     if mask_ptr is not None:
         mask_ptr += key_start
-        keys = _keys_before_padding(mask_ptr, keys)
+    keys = _visible_keys(mask_ptr, keys, first_row, tl.arange(0, 128), BLOCK_M, CAUSAL)
     strides = q_token, q_head, k_token, k_head, v_token, v_head
     q, k, v = _operands(
         q_ptr, k_ptr, v_ptr, strides, head, start, rows, key_start, keys, HEADS, DIM, ALIGN, PACKED

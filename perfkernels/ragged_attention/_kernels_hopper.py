@@ -6,11 +6,7 @@ would wait for the queries before it loads any key. This kernel starts all those
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    fence_async_shared,
-    warpgroup_mma,
-)
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
 from triton.language.extra.cuda import gdc_wait
 
 from perfkernels._device.hopper import copy_to_shared
@@ -23,6 +19,7 @@ from perfkernels.ragged_attention._kernels import (
     _operands,
     _skip,
     _span,
+    _visible_keys,
     locate,
 )
 
@@ -142,15 +139,9 @@ def attention_forward_hopper(
     if first_row >= length:
         return
     start, rows = start + first_row, length - first_row
-    if CAUSAL:
-        keys = gl.minimum(keys, first_row + BLOCK_M)
     if mask_ptr is not None:
         mask_ptr += key_start
-        last = gl.zeros_like(lanes)
-        for first in range(0, keys, 128):
-            key = first + lanes
-            last = gl.where(_key_bias(mask_ptr, key, keys) != -INFINITY, key + 1, last)
-        keys = gl.max(last, 0)
+    keys = _visible_keys(mask_ptr, keys, first_row, lanes, BLOCK_M, CAUSAL)
     strides = q_token, q_head, k_token, k_head, v_token, v_head
     q, k, v = _operands(
         q_ptr, k_ptr, v_ptr, strides, head, start, rows, key_start, keys, HEADS, DIM, ALIGN, PACKED

@@ -4,7 +4,7 @@ The "sources" of a call are q, k and v, or one contiguous matrix whose rows hold
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,10 +13,11 @@ from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, next
 from perfkernels._runtime.plans import plan_cache
 from perfkernels._runtime.target import target_of
 from perfkernels.ragged_attention import _configs
+from perfkernels.ragged_attention.reference import Bounds
 
 Strides = tuple[tuple[int, ...], ...]
-Bounds = tuple[Tensor, Tensor | None, Tensor | None]
-"""The offsets, the key offsets and the key mask."""
+Settings = tuple[int, bool, float | None]
+"""The number of heads, whether the attention is causal, and any scale but the default."""
 
 # Addresses within a tile are 32-bit.
 _LARGEST_TOKEN_STRIDE = 2**23 - 1
@@ -36,9 +37,9 @@ class Problem(NamedTuple):
 
 
 def forward(
-    problem: Problem, sources: Sequence[Tensor], bounds: Bounds, save_lse: bool
+    sources: Sequence[Tensor], bounds: Bounds, settings: Settings, save_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
-    q, k, v, strides = _operands(sources)
+    q, k, v, strides, problem = _operands(sources, bounds, *settings)
     tokens, heads, dim = problem.tokens, problem.heads, problem.dim
     y = q.new_empty((tokens, heads, dim) if strides else (tokens, heads * dim))
     lse = q.new_empty((heads, tokens), dtype=torch.float32) if save_lse else None
@@ -47,10 +48,10 @@ def forward(
 
 
 def backward(
-    problem: Problem, sources: Sequence[Tensor], bounds: Bounds, y: Tensor, lse: Tensor, dy: Tensor
+    sources: Sequence[Tensor], bounds: Bounds, settings: Settings, y: Tensor, lse: Tensor, dy: Tensor
 ) -> list[Tensor]:
     """The gradient of each source."""
-    q, k, v, strides = _operands(sources)
+    q, k, v, strides, problem = _operands(sources, bounds, *settings)
     dy = _addressable(dy.unflatten(1, (problem.heads, problem.dim)) if dy.ndim == 2 else dy)
     gradients = [source.new_empty(source.shape) for source in sources]
     dq, dk, dv = gradients if strides else gradients * 3
@@ -63,13 +64,17 @@ def backward(
     return gradients
 
 
-def _operands(sources: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Strides]:
-    """A packed matrix stands for all three, and has no strides. That saves the host three views."""
-    if len(sources) == 1:
-        packed = sources[0].contiguous()
-        return packed, packed, packed, ()
-    q, k, v = map(_addressable, sources)
-    return q, k, v, (q.stride(), k.stride(), v.stride())
+def _operands(
+    sources: Sequence[Tensor], bounds: Bounds, heads: int, causal: bool, scale: float | None
+) -> tuple[Tensor, Tensor, Tensor, Strides, Problem]:
+    if len(sources) == 1:  # a packed matrix stands for all three, which saves the host their views
+        q = k = v = sources[0].contiguous()
+        strides, dim = cast(Strides, ()), q.shape[1] // (3 * heads)
+    else:
+        q, k, v = map(_addressable, sources)
+        strides, dim = (q.stride(), k.stride(), v.stride()), q.shape[2]
+    sizes = bounds[0].shape[0] - 1, q.shape[0], k.shape[0], heads, dim
+    return q, k, v, strides, Problem(q.device, q.dtype, *sizes, causal, scale or dim**-0.5)
 
 
 def _addressable(tensor: Tensor) -> Tensor:

@@ -120,48 +120,22 @@ def _on_device(
     return offsets, None if key_offsets is None else on_device(KEY_NAMES, key_offsets, max_key_len, k, wait)
 
 
-def _problem(q: Tensor, k: Tensor, offsets: Tensor, causal: bool, scale: float) -> _launch.Problem:
-    tokens, heads, dim = q.shape
-    sizes = offsets.shape[0] - 1, tokens, k.shape[0], heads, dim
-    return _launch.Problem(q.device, q.dtype, *sizes, causal, scale)
-
-
-def _packed_problem(qkv: Tensor, offsets: Tensor, heads: int, causal: bool) -> _launch.Problem:
-    tokens, dim = qkv.shape[0], qkv.shape[1] // (3 * heads)
-    sizes = offsets.shape[0] - 1, tokens, tokens, heads, dim
-    return _launch.Problem(qkv.device, qkv.dtype, *sizes, causal, dim**-0.5)
-
-
 def _forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
     key_offsets, key_mask, max_len, max_key_len, causal, scale, training = rest
     bounds = *_on_device(q, k, offsets, key_offsets, max_len, max_key_len), key_mask
-    return _launch.forward(_problem(q, k, offsets, causal, scale), (q, k, v), bounds, training)
+    return _launch.forward((q, k, v), bounds, (q.shape[1], causal, scale), training)
 
 
 def _backward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *rest: Any) -> list[Tensor]:
     key_offsets, key_mask, y, lse, dy, causal, scale = rest
     bounds = *_on_device(q, k, offsets, key_offsets, q.shape[0]), key_mask
-    return _launch.backward(_problem(q, k, offsets, causal, scale), (q, k, v), bounds, y, lse, dy)
+    return _launch.backward((q, k, v), bounds, (q.shape[1], causal, scale), y, lse, dy)
 
 
 def _reference(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
     key_offsets, key_mask, max_len, max_key_len, causal, scale = rest
-    bounds = _explicit(q, k, *_on_device(q, k, offsets, key_offsets, max_len, max_key_len), key_mask)
-    return reference.attention(q, k, v, *bounds, causal, scale)
-
-
-def _reference_backward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *rest: Any) -> list[Tensor]:
-    key_offsets, key_mask, _, _, dy, causal, scale = rest
-    return reference.gradients(dy, q, k, v, *_explicit(q, k, offsets, key_offsets, key_mask), causal, scale)
-
-
-def _explicit(
-    q: Tensor, k: Tensor, offsets: Tensor, key_offsets: Tensor | None, key_mask: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Both offsets and the mask, as the reference takes them."""
-    if q.numel() == 0 or k.numel() == 0:  # any offsets give the same result, and these need no wait
-        return torch.tensor([0, q.shape[0]], device="cpu"), torch.tensor([0, k.shape[0]], device="cpu"), None
-    return offsets, offsets if key_offsets is None else key_offsets, key_mask
+    bounds = *_on_device(q, k, offsets, key_offsets, max_len, max_key_len), key_mask
+    return reference.attention(q, k, v, bounds, causal, scale)
 
 
 def _saver(tensors: int) -> Callable[[Any, Sequence[Any], Sequence[Tensor]], None]:
@@ -172,24 +146,20 @@ def _saver(tensors: int) -> Callable[[Any, Sequence[Any], Sequence[Tensor]], Non
     return save
 
 
-def _empty_lse(rows: Tensor, heads: int) -> Tensor:
-    return rows.new_empty((heads, rows.shape[0]), dtype=torch.float32)
-
-
 _attention = define_op(
     "ragged_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? key_offsets, Tensor? key_mask,"
     " SymInt? max_len, SymInt? max_key_len, bool causal, float scale) -> (Tensor, Tensor)",
     launch=_forward,
     reference=_reference,
     traces_reference=False,
-    fake=lambda q, *_: (q.new_empty(q.shape), _empty_lse(q, q.shape[1])),
+    fake=lambda q, *_: (q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)),
     gradient=Gradient(_saver(6), lambda ctx, dy: _attention_backward(*ctx.saved_tensors, dy, *ctx.settings)),
 )
 _attention_backward: Op = define_op(
     "ragged_attention_backward(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? key_offsets,"
     " Tensor? key_mask, Tensor y, Tensor lse, Tensor dy, bool causal, float scale) -> Tensor[]",
     launch=_backward,
-    reference=_reference_backward,
+    reference=lambda q, k, v, *rest: reference.gradients(rest[5], q, k, v, rest[:3], *rest[6:]),
     traces_reference=False,
     fake=lambda q, k, v, *_: [source.new_empty(source.shape) for source in (q, k, v)],
 )
@@ -198,11 +168,11 @@ _packed_attention = define_op(
     "packed_ragged_attention(Tensor qkv, Tensor offsets, Tensor? key_mask, SymInt heads, bool causal)"
     " -> (Tensor, Tensor)",
     launch=lambda qkv, offsets, key_mask, heads, causal, training: _launch.forward(
-        _packed_problem(qkv, offsets, heads, causal), (qkv,), (offsets, None, key_mask), training
+        (qkv,), (offsets, None, key_mask), (heads, causal, None), training
     ),
     fake=lambda qkv, offsets, key_mask, heads, causal: (
         qkv.new_empty((qkv.shape[0], qkv.shape[1] // 3)),
-        _empty_lse(qkv, heads),
+        qkv.new_empty((heads, qkv.shape[0]), dtype=torch.float32),
     ),
     gradient=Gradient(_saver(3), lambda ctx, dy: [_packed_backward(*ctx.saved_tensors, dy, *ctx.settings)]),
 )
@@ -210,7 +180,7 @@ _packed_backward: Op = define_op(
     "packed_ragged_attention_backward(Tensor qkv, Tensor offsets, Tensor? key_mask, Tensor y, Tensor lse,"
     " Tensor dy, SymInt heads, bool causal) -> Tensor",
     launch=lambda qkv, offsets, key_mask, y, lse, dy, heads, causal: _launch.backward(
-        _packed_problem(qkv, offsets, heads, causal), (qkv,), (offsets, None, key_mask), y, lse, dy
+        (qkv,), (offsets, None, key_mask), (heads, causal, None), y, lse, dy
     )[0],
     fake=lambda qkv, *_: qkv.new_empty(qkv.shape),
 )

@@ -1,5 +1,7 @@
 """The public functions and the ops of the int8 matmuls. They have no gradient."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -44,15 +46,8 @@ def int8_matmul_mixed_dequantize(
     return _checked_matmul(a, b, state_x, state_w, bias, out_dtype, state_per_column=False)
 
 
-def _checked_matmul(
-    a: Tensor,
-    b: Tensor,
-    state_x: Tensor,
-    state_w: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    state_per_column: bool,
-) -> Tensor:
+def _checked_matmul(a: Tensor, b: Tensor, *epilogue: Any, state_per_column: bool) -> Tensor:
+    state_x, state_w, bias, out_dtype = epilogue
     check_tensor("a", a, dtypes=(torch.int8,))
     check_tensor("b", b, a.device, (torch.int8,))
     check_rank("a", a, 1)

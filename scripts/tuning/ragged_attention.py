@@ -67,12 +67,12 @@ def make_call(
         torch.randn if device == "cuda" else torch.empty, dtype=torch.half, device=device
     )
     x, qkv = fill(tokens, _WIDTH), fill(tokens, 3 * _WIDTH)
-    problem = _launch.Problem(x.device, x.dtype, len(lengths), tokens, tokens, heads, dim, causal, dim**-0.5)
+    settings = heads, causal, None
     if backward:
-        y, lse = _launch.forward(problem, [qkv], bounds, True)
+        y, lse = _launch.forward([qkv], bounds, settings, True)
         assert lse is not None
-        return functools.partial(_launch.backward, problem, [qkv], bounds, y, lse, x)
+        return functools.partial(_launch.backward, [qkv], bounds, settings, y, lse, x)
     if device == "cpu" or max(lengths) > 1024:
-        return lambda: _launch.forward(problem, [qkv], bounds, False)[0]
+        return lambda: _launch.forward([qkv], bounds, settings, False)[0]
     inner, outer = ((fill(n, _WIDTH) / _WIDTH**0.5, fill(n)) for n in (3 * _WIDTH, _WIDTH))
-    return lambda: linear(_launch.forward(problem, [linear(x, *inner)], bounds, False)[0], *outer)
+    return lambda: linear(_launch.forward([linear(x, *inner)], bounds, settings, False)[0], *outer)
