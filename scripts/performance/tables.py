@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
 from perftrack.errors import PerftrackError
-from perftrack.store.sidefile import Series
 from perftrack.store.results import Result
+from perftrack.store.sidefile import Series
 from perftrack.text import quantity
 from scripts.performance.targets import FLOOR, INT8_LAYERS, INT8_MATMULS, RIVALS, STRONGEST, TARGETS, Target
 
