@@ -1,5 +1,7 @@
 """Every use of a private or version-dependent part of torch and Triton. Look here first after an upgrade."""
 
+import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
@@ -12,8 +14,20 @@ from torch.nested._internal.nested_tensor import NestedTensor as JaggedTensor
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 _TensorGuards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+_empty_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_fills_new_tensors = torch._C._get_deterministic_algorithms
+_strides = functools.lru_cache(1024)(
+    lambda shape: tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+)
 # Other versions of Triton are launched through its public, slower path.
 _KNOWN_LAUNCHERS = ("3.6.", "3.7.")
+
+
+def new_empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """`like.new_empty` without the dispatcher, as torch.compile allocates. `shape` is no `torch.Size`."""
+    if like.is_cuda and like.get_device() == current_device() and not _fills_new_tensors():
+        return _empty_cuda(shape, _strides(shape), dtype)
+    return like.new_empty(shape, dtype=dtype)
 
 
 def layout_matcher(tensors: Sequence[Tensor | None]) -> Callable[..., bool] | None:

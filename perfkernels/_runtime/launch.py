@@ -119,13 +119,9 @@ class Launch:
         def launch(*tensors: Any) -> None:
             nonlocal known, device
             if known and not known.hooks.calls and device == compat.current_device():
-                addresses = []
-                for tensor in tensors:
-                    address = None if tensor is None else tensor.data_ptr()
-                    if address and address % 16:
-                        break
-                    addresses.append(address)
-                else:
+                # Triton ignores what is passed for a tensor that was None when it compiled.
+                addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+                if math.gcd(16, *addresses) == 16:
                     stream = compat.current_stream(device)
                     known.run(programs, 1, 1, stream, *known.header, *addresses, *fixed_arguments)
                     return

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from perfkernels._device.host import empty_rows
+from perfkernels._runtime.compat import new_empty
 from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, reciprocal
 from perfkernels._runtime.plans import plan_cache
 from perfkernels._runtime.target import target_of
@@ -44,18 +45,17 @@ def _plan_forward(
     rows = [_rows_of(tensor, x, affine) for tensor in (x, scale, shift)]
     launch, statistics = _forward_launches(x.device, x.shape[-1], affine, eps, *rows)
     with_stats, without_stats = launch.for_one_signature(), launch.for_one_signature()
-    copy = _copier(rows)
+    copy, shape = _copier(rows), tuple(x.shape)
     stats_shape = None if eps is None else (rows[0].tokens, 2) if affine else (*rows[0][:2], 2)
-    empty_output = _allocator(x, dtype)
 
     def run(x: Tensor, scale: Any, shift: Any, _eps: Any, _dtype: Any, training: bool) -> tuple[Any, ...]:
         if copy:
             x, scale, shift = copy(x, scale, shift)
-        y = empty_output(x)
+        y = new_empty(x, shape, dtype)
         if not (stats_shape and (training or statistics)):
             without_stats(x, scale, shift, y, None, None)
             return y, None
-        stats = x.new_empty(stats_shape, dtype=torch.float32)
+        stats = new_empty(x, stats_shape, torch.float32)
         if statistics:
             statistics(x, stats)
         with_stats(x, scale, shift, y, stats, None)
@@ -87,13 +87,13 @@ def plan_layer_norm_backward(
     dy: Tensor, x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None, recompute: bool
 ) -> Run:
     backward = _plan_backward(True, dy, x, weight, stats, _Rows(), weight is not None or bias is not None)
-    empty_dweight, empty_dbias, empty_y = _allocator(weight), _allocator(bias), _allocator(dy)
+    shape = tuple(x.shape)
 
     def run(dy: Tensor, x: Tensor, stats: Tensor, weight: Any, bias: Any, _: bool) -> tuple[Any, ...]:
         # The kernel writes both sums, so that of an absent parameter needs somewhere to go.
-        dweight = stats.new_empty(x.shape[-1]) if weight is None else empty_dweight(weight)
-        dbias = stats.new_empty(x.shape[-1]) if bias is None else empty_dbias(bias)
-        y = empty_y(dy) if recompute else None
+        dweight = new_empty(x, shape[-1:], stats.dtype if weight is None else weight.dtype)
+        dbias = new_empty(x, shape[-1:], stats.dtype if bias is None else bias.dtype)
+        y = new_empty(x, shape, dy.dtype) if recompute else None
         bias_for_y = bias.contiguous() if recompute and bias is not None else None
         dx = backward(dy, x, weight, stats, dweight, dbias, bias_for_y, y)
         return dx, None if weight is None else dweight, None if bias is None else dbias, y
@@ -105,15 +105,15 @@ def plan_modulate_backward(
     dy: Tensor, x: Tensor, scale: Tensor, stats: Any, shift_shape: Sequence[int], shift_dtype: torch.dtype
 ) -> Run:
     shift = _Rows(*_batch_and_tokens(shift_shape, x.ndim, False))
-    backward, empty_dscale = _plan_backward(False, dy, x, scale, stats, shift, True), _allocator(scale)
-    like_scale = (tuple(shift_shape), shift_dtype) == (scale.shape, scale.dtype)
+    backward = _plan_backward(False, dy, x, scale, stats, shift, True)
+    dscale_shape, dshift_shape = tuple(scale.shape), tuple(shift_shape)
 
     def run(dy: Tensor, x: Tensor, scale: Tensor, stats: Any, *_: object) -> tuple[Any, ...]:
-        dscale = empty_dscale(scale)
+        dscale = new_empty(x, dscale_shape, scale.dtype)
         if shift.tokens > 1:
             dshift = dy.to(shift_dtype, copy=True, memory_format=torch.contiguous_format).view(shift_shape)
         else:
-            dshift = torch.empty_like(dscale) if like_scale else x.new_empty(shift_shape, dtype=shift_dtype)
+            dshift = new_empty(x, dshift_shape, shift_dtype)
         return backward(dy, x, scale, stats, dscale, dshift, None, None), dscale, dshift
 
     return run
@@ -129,17 +129,17 @@ def _plan_backward(
     means_launch, launch, sums_launch, partials_size = _backward_launches(
         x.device, x.shape[-1], affine, stats is not None, *rows
     )
-    gradients, empty_dx = launch.for_one_signature(), _allocator(x)
+    gradients, shape = launch.for_one_signature(), tuple(x.shape)
     add_partials = sums_launch.for_one_signature() if sums_launch and wants_sums else None
 
     def run(dy: Any, x: Any, scale: Any, stats: Any, dscale: Any, dshift: Any, bias: Any, y: Any) -> Tensor:
         if copy:
             dy, x, scale, stats = copy(dy, x, scale, stats)
-        dx, means = empty_dx(x), None
+        dx, means = new_empty(x, shape, x.dtype), None
         if means_launch:
             means = torch.empty_like(stats)
             means_launch(x, scale, dy, stats, means)
-        partials = x.new_empty(partials_size, dtype=torch.float32) if add_partials else None
+        partials = new_empty(x, (partials_size,), torch.float32) if add_partials else None
         gradients(x, scale, dy, stats, means, dx, dscale if y is None else None, partials, bias, y)
         if add_partials:
             add_partials(partials, dscale, dshift)
@@ -171,13 +171,6 @@ def _copier(rows: Sequence[_Rows]) -> Callable[..., list[Any]] | None:
     return lambda *tensors: [
         t.contiguous() if r.needs_copy else t for t, r in zip(tensors, rows, strict=True)
     ]
-
-
-def _allocator(like: Tensor | None, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:
-    """Makes contiguous tensors of its shape. Keywords slow `empty_like` by a third, so it avoids them."""
-    if like is None or (like.is_contiguous() and dtype in (None, like.dtype)):
-        return torch.empty_like
-    return functools.partial(torch.empty_like, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 def _shared_arguments(dim: int, affine: bool, **tensors: _Rows) -> dict[str, Any]:

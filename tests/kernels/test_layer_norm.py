@@ -65,6 +65,14 @@ def test_without_a_weight_or_a_bias(dim):
     check([x, bias], lambda x, bias: layer_norm(x, None, bias), lambda x, bias: torchs(x) + bias)
 
 
+def test_outside_deterministic_mode_outputs_are_allocated_another_way():
+    torch.use_deterministic_algorithms(False)
+    inputs = operands(2, 3, 40)
+    check(inputs)
+    y = layer_norm(*inputs)
+    assert y.stride() == inputs[0].stride() and y.device == inputs[0].device
+
+
 def test_a_row_too_wide_for_one_pass():
     check([randn(2, 8200)])
 
