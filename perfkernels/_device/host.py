@@ -11,6 +11,7 @@ from perfkernels._runtime.target import Target, target_of
 
 # A wider row does not fit one program's registers, and is read twice.
 WIDEST_QUANTIZED_ROW = 16384
+ROTATION_BLOCK = 32
 
 
 class Chunks(NamedTuple):
@@ -29,10 +30,15 @@ def portable_chunks(width: int, sum_columns: bool) -> Chunks:
     return Chunks(warps, programs_per_sm=max(16 // warps, 1) if sum_columns else 0)
 
 
-def empty_rows(x: Tensor, copies: int = 1) -> tuple[Tensor, Tensor]:
+def codes_width(dim: int, smoothing: Tensor | None) -> int:
+    """Rotated rows are padded to whole blocks."""
+    return dim if smoothing is None else ceil_div(dim, ROTATION_BLOCK) * ROTATION_BLOCK
+
+
+def empty_rows(x: Tensor, smoothing: Tensor | None = None, copies: int = 1) -> tuple[Tensor, Tensor]:
     """The codes and the state for the rows of a matrix, or of several such matrices side by side."""
-    rows, dim = x.shape
-    return x.new_empty((rows, copies * dim), dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
+    rows, width = x.shape[0], codes_width(copies * x.shape[1], smoothing)
+    return x.new_empty((rows, width), dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
 
 
 def row_by_row(kernel: str, target: Target, rows: int, dim: int, chunks: Chunks, **arguments: Any) -> Launch:

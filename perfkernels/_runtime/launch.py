@@ -41,6 +41,10 @@ def unit_stride(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+def dense(vector: torch.Tensor | None) -> torch.Tensor | None:
+    return None if vector is None else vector.contiguous()
+
+
 class Launch:
     """A kernel's first parameters are tensors, which each call passes. The rest are given here, by name.
 
@@ -78,6 +82,10 @@ class Launch:
         }
         constants = [arguments[name] for name in fixed_names if name.isupper()]
         self._binaries = _binaries[kernel, *self.options.items(), *constants]
+
+    @property
+    def takes_descriptors(self) -> bool:
+        return bool(self._describers)
 
     def arguments(self, tensors: Sequence[Any]) -> list[Any]:
         return [*self._described(tensors, list(tensors)), *self.fixed_arguments]

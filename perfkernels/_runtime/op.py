@@ -43,8 +43,8 @@ def define_op(
     gives as an empty tensor.
 
     Args:
-        schema: in torch's notation, with the tensors first. `Tensor(a!)` declares one that the op mutates,
-            which must be contiguous.
+        schema: in torch's notation, with the tensors first, apart from those with a default. `Tensor(a!)`
+            declares one that the op mutates, which must be contiguous.
         fake: allocates the outputs and computes nothing.
         launch: runs the kernels.
         plan: in place of `launch`, returns one for tensors of these layouts. Later eager calls reuse it.
@@ -57,7 +57,7 @@ def define_op(
         traces_reference: False if the reference reads its tensors' values, and must run inside the operator.
     """
     name, parameters = _parse(schema)
-    count = sum(kind.startswith("Tensor") for kind in parameters.values())
+    count = sum(kind.startswith("Tensor") and "=" not in key for key, kind in parameters.items())
     mutated = {index: key for index, (key, kind) in enumerate(parameters.items()) if "!" in kind}
     make_launch: Function = plan or (lambda *_: launch)
     plans = PlansByTensors[tuple[Function, tuple[Any, ...]]]()

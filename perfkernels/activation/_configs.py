@@ -20,8 +20,8 @@ def block() -> Block:
     return Block(1024, 4)
 
 
-def _hopper_chunks(dim: int, backward: bool) -> Chunks | None:
+def _hopper_chunks(dim: int, backward: bool, rotates: bool) -> Chunks | None:
     return for_width(_HOPPER_BACKWARD, dim) if backward and dim >= 3072 else None
 
 
-row_chunks = table({HOPPER: _hopper_chunks}, default=portable_chunks)
+row_chunks = table({HOPPER: _hopper_chunks}, default=lambda dim, backward, _: portable_chunks(dim, backward))

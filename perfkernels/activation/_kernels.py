@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from perfkernels._device.rotation import BLOCK as ROTATION
+from perfkernels._device.rotation import rotate_chunks
 from perfkernels._device.rows import (
     add_chunks,
     chunks_absmax,
@@ -83,16 +85,19 @@ def _gelu_block(x_ptr, dy_ptr, out_ptr, offsets, inside, TANH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows"])
 def gelu_quantize_rows(
-    x_ptr, dy_ptr, out_ptr, codes_ptr, state_ptr, partials_ptr, rows: tl.int32,
+    x_ptr, dy_ptr, out_ptr, codes_ptr, state_ptr, partials_ptr, smoothing_ptr, rows: tl.int32,
     TANH: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, PER_THREAD: tl.constexpr,
     STAGES: tl.constexpr, CODES_STRIDE: tl.constexpr,
 ):  # fmt: skip
     """One program owns every n-th row. It reads x and dy once, and writes the codes and the state.
 
     With `out_ptr` it writes the values too, and with `partials_ptr` a partial sum of each column. A row's
-    codes may overwrite its x.
+    codes may overwrite its x. With `smoothing_ptr`, they are those of the rotated row.
     """
     sums = zero_chunks(DIM, CHUNK)
+    if smoothing_ptr is not None:
+        factors = load_chunks(smoothing_ptr, DIM, CHUNK)
+    WIDTH: tl.constexpr = DIM if smoothing_ptr is None else (DIM + ROTATION - 1) // ROTATION * ROTATION
     for row in tl.range(tl.program_id(0), rows, tl.num_programs(0), num_stages=STAGES):
         start = tl.cast(row, tl.int64) * DIM
         x = load_chunks(x_ptr + start, DIM, CHUNK)
@@ -104,8 +109,9 @@ def gelu_quantize_rows(
             values += (value if dy_ptr is None else slope * dy[index].to(tl.float32),)
         if out_ptr is not None:
             store_chunks(out_ptr + start, values, DIM, PER_THREAD)
-        absmax = chunks_absmax(values)
-        store_codes(codes_ptr + tl.cast(row, tl.int64) * CODES_STRIDE, values, absmax, DIM, PER_THREAD)
+        quantized = values if smoothing_ptr is None else rotate_chunks(values, factors)
+        absmax = chunks_absmax(quantized)
+        store_codes(codes_ptr + tl.cast(row, tl.int64) * CODES_STRIDE, quantized, absmax, WIDTH, PER_THREAD)
         tl.store(state_ptr + row, absmax)
         if partials_ptr is not None:
             sums = add_chunks(sums, values)

@@ -3,8 +3,14 @@
 import torch
 from torch import Tensor
 
-from perfkernels._device.host import WIDEST_QUANTIZED_ROW, add_partial_sums, empty_rows, row_by_row
-from perfkernels._runtime.launch import Launch, ceil_div
+from perfkernels._device.host import (
+    WIDEST_QUANTIZED_ROW,
+    add_partial_sums,
+    codes_width,
+    empty_rows,
+    row_by_row,
+)
+from perfkernels._runtime.launch import Launch, ceil_div, dense
 from perfkernels._runtime.plans import plan_cache
 from perfkernels._runtime.target import target_of
 from perfkernels.activation import _configs, reference
@@ -23,43 +29,58 @@ def gelu_backward_(dy: Tensor, x: Tensor, approximate: str) -> None:
     _elements(x, dy, dy, approximate)
 
 
-def gelu_quantize(x: Tensor, approximate: str, keep: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+def gelu_quantize(
+    x: Tensor, approximate: str, keep: bool, smoothing: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
     y = x.new_empty(x.shape) if keep else None
-    return *gelu_quantize_into(y, x, approximate), y
+    return *gelu_quantize_into(y, x, approximate, smoothing), y
 
 
-def gelu_quantize_into(y: Tensor | None, x: Tensor, approximate: str) -> tuple[Tensor, Tensor]:
+def gelu_quantize_into(
+    y: Tensor | None, x: Tensor, approximate: str, smoothing: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     if x.shape[1] > WIDEST_QUANTIZED_ROW:
         y = _elements(x, None, x.new_empty(x.shape) if y is None else y, approximate)
-        return quantize_rows(y, False)[:2]
-    codes, state = empty_rows(x)
-    launch = _rows_launch(x.device, x.shape, approximate, False, x.shape[1])
-    launch(x.contiguous(), None, y, codes, state, None)
+        return quantize_rows(y, False, smoothing)[:2]
+    codes, state = empty_rows(x, smoothing)
+    launch = _rows_launch(x.device, x.shape, approximate, False, smoothing is not None, codes.shape[1])
+    launch(x.contiguous(), None, y, codes, state, None, dense(smoothing))
     return codes, state
 
 
-def gelu_backward_quantize(dy: Tensor, x: Tensor, approximate: str, *_: bool) -> tuple[Tensor, ...]:
+def gelu_backward_quantize(
+    dy: Tensor, x: Tensor, approximate: str, _: bool, smoothing: Tensor | None = None
+) -> tuple[Tensor, ...]:
     if x.shape[1] > WIDEST_QUANTIZED_ROW:
         dx = gelu_backward(dy, x, approximate)
-        return *quantize_rows(dx, True), dx
-    dx, codes = dy.new_empty(dy.shape), x.new_empty(x.shape, dtype=torch.int8)
-    return codes, *_backward_into(dx, codes, dy.contiguous(), x.contiguous(), approximate), dx
+        return *quantize_rows(dx, True, smoothing), dx
+    dx, codes = (
+        dy.new_empty(dy.shape),
+        x.new_empty((x.shape[0], codes_width(x.shape[1], smoothing)), dtype=torch.int8),
+    )
+    return codes, *_backward_into(dx, codes, dy.contiguous(), x.contiguous(), approximate, smoothing), dx
 
 
-def gelu_backward_quantize_(dy: Tensor, x: Tensor, approximate: str) -> tuple[Tensor, Tensor]:
-    if x.shape[1] > WIDEST_QUANTIZED_ROW:
-        raise ValueError(f"x has {x.shape[1]} columns, but the most is {WIDEST_QUANTIZED_ROW}")
-    return _backward_into(dy, reference.codes_within(x), dy, x, approximate)
+def has_room_for_codes(x: Tensor, smoothing: Tensor | None) -> bool:
+    return x.is_contiguous() and codes_width(x.shape[1], smoothing) == x.shape[1] <= WIDEST_QUANTIZED_ROW
+
+
+def gelu_backward_quantize_(
+    dy: Tensor, x: Tensor, approximate: str, smoothing: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    if not has_room_for_codes(x, smoothing):
+        raise ValueError(f"x has {x.shape[1]} columns, which cannot be quantized in place")
+    return _backward_into(dy, reference.codes_within(x), dy, x, approximate, smoothing)
 
 
 def _backward_into(
-    dx: Tensor, codes: Tensor, dy: Tensor, x: Tensor, approximate: str
+    dx: Tensor, codes: Tensor, dy: Tensor, x: Tensor, approximate: str, smoothing: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The state and the column sums."""
-    launch = _rows_launch(x.device, x.shape, approximate, True, codes.stride(0))
+    launch = _rows_launch(x.device, x.shape, approximate, True, smoothing is not None, codes.stride(0))
     state = x.new_empty(x.shape[0], dtype=torch.float32)
     partials = state.new_empty((launch.programs, x.shape[1]))
-    launch(x, dy, dx, codes, state, partials)
+    launch(x, dy, dx, codes, state, partials, dense(smoothing))
     return state, add_partial_sums(partials)
 
 
@@ -77,10 +98,18 @@ def _elements_launch(size: int, approximate: str) -> Launch:
 
 @plan_cache
 def _rows_launch(
-    device: torch.device, shape: torch.Size, approximate: str, backward: bool, codes_stride: int
+    device: torch.device,
+    shape: torch.Size,
+    approximate: str,
+    backward: bool,
+    rotates: bool,
+    codes_stride: int,
 ) -> Launch:
     (rows, dim), target = shape, target_of(device)
-    kernel, chunks = "activation._kernels:gelu_quantize_rows", _configs.row_chunks(target, dim, backward)
+    kernel, chunks = (
+        "activation._kernels:gelu_quantize_rows",
+        _configs.row_chunks(target, dim, backward, rotates),
+    )
     return row_by_row(
         kernel, target, rows, dim, chunks, TANH=approximate == "tanh", CODES_STRIDE=codes_stride
     )

@@ -41,10 +41,13 @@ _gelu = define_op(
     gradient=Gradient(_save, lambda ctx, dy: [gelu_backward(dy, *ctx.saved_tensors, ctx.approximate, False)]),
 )
 gelu_quantize = define_op(
-    "gelu_quantize(Tensor x, str approximate, bool keep) -> (Tensor, Tensor, Tensor)",
+    "gelu_quantize(Tensor x, str approximate, bool keep, Tensor? smoothing=None) -> (Tensor, Tensor, Tensor)",
     launch=_launch.gelu_quantize,
     reference=reference.gelu_quantize,
-    fake=lambda x, approximate, keep: (*empty_rows(x), x.new_empty(x.shape) if keep else None),
+    fake=lambda x, approximate, keep, smoothing=None: (
+        *empty_rows(x, smoothing),
+        x.new_empty(x.shape) if keep else None,
+    ),
 )
 # These two overwrite nothing. Their `overwrite` is ignored, and stays because their schemas are released.
 gelu_backward: Op = define_op(
@@ -54,19 +57,24 @@ gelu_backward: Op = define_op(
     fake=lambda dy, *_: dy.new_empty(dy.shape),
 )
 gelu_backward_quantize = define_op(
-    "gelu_backward_quantize(Tensor dy, Tensor x, str approximate, bool overwrite)"
+    "gelu_backward_quantize(Tensor dy, Tensor x, str approximate, bool overwrite, Tensor? smoothing=None)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     launch=_launch.gelu_backward_quantize,
     reference=reference.gelu_backward_quantize,
-    fake=lambda dy, *_: (empty_rows(dy)[0], *_empty_state_and_sums(dy), dy.new_empty(dy.shape)),
+    fake=lambda dy, x, approximate, overwrite, smoothing=None: (
+        empty_rows(dy, smoothing)[0],
+        *_empty_state_and_sums(dy),
+        dy.new_empty(dy.shape),
+    ),
 )
 
 # The same on contiguous tensors, with less memory: y is the caller's, dx replaces dy, and the codes of dx go
 # to `reference.codes_within(x)`.
+has_room_for_codes = _launch.has_room_for_codes
 gelu_quantize_into = define_op(
-    "gelu_quantize_into(Tensor(a!) y, Tensor x, str approximate) -> (Tensor, Tensor)",
+    "gelu_quantize_into(Tensor(a!) y, Tensor x, str approximate, Tensor? smoothing=None) -> (Tensor, Tensor)",
     launch=_launch.gelu_quantize_into,
-    fake=lambda y, x, approximate: empty_rows(x),
+    fake=lambda y, x, approximate, smoothing=None: empty_rows(x, smoothing),
 )
 gelu_backward_ = define_op(
     "gelu_backward_(Tensor(a!) dy, Tensor x, str approximate) -> ()",
@@ -74,7 +82,8 @@ gelu_backward_ = define_op(
     fake=lambda *_: None,
 )
 gelu_backward_quantize_ = define_op(
-    "gelu_backward_quantize_(Tensor(a!) dy, Tensor(b!) x, str approximate) -> (Tensor, Tensor)",
+    "gelu_backward_quantize_(Tensor(a!) dy, Tensor(b!) x, str approximate, Tensor? smoothing=None)"
+    " -> (Tensor, Tensor)",
     launch=_launch.gelu_backward_quantize_,
     fake=_empty_state_and_sums,
 )

@@ -14,16 +14,20 @@ def gelu_backward(dy: Tensor, x: Tensor, approximate: str, *_: bool) -> Tensor:
     return torch.ops.aten.gelu_backward(dy, x, approximate=approximate).contiguous()
 
 
-def gelu_quantize(x: Tensor, approximate: str, keep: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+def gelu_quantize(
+    x: Tensor, approximate: str, keep: bool, smoothing: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """The codes and the state of each row of the result, and with `keep` the result itself."""
     y = gelu(x.float(), approximate)
-    return *quantize_rows(y, False)[:2], y.to(x.dtype) if keep else None
+    return *quantize_rows(y, False, smoothing)[:2], y.to(x.dtype) if keep else None
 
 
-def gelu_backward_quantize(dy: Tensor, x: Tensor, approximate: str, *_: bool) -> tuple[Tensor | None, ...]:
+def gelu_backward_quantize(
+    dy: Tensor, x: Tensor, approximate: str, _: bool, smoothing: Tensor | None = None
+) -> tuple[Tensor | None, ...]:
     """The codes, the state and the column sums of dx, and dx itself."""
     dx = gelu_backward(dy.float(), x.float(), approximate)
-    return *quantize_rows(dx, True), dx.to(x.dtype)
+    return *quantize_rows(dx, True, smoothing), dx.to(x.dtype)
 
 
 def codes_within(x: Tensor) -> Tensor:

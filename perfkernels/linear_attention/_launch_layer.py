@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from perfkernels._device.host import add_partial_sums
-from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, unit_stride
+from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, dense, unit_stride
 from perfkernels._runtime.linear import linear_into
 from perfkernels._runtime.plans import plan_cache
 from perfkernels._runtime.target import target_of
@@ -49,7 +49,7 @@ def forward(
         clip(
             y,
             proj_weight.contiguous(),
-            None if proj_bias is None else proj_bias.contiguous(),
+            dense(proj_bias),
             bounds,
             clipped,
         )
@@ -139,7 +139,7 @@ def attend_in_epilogues(
 ) -> _Attended:
     batch, tokens, width = x.shape
     x, weight = _for_tma(x), _for_tma(weight).view(3, width, width)
-    bias = None if bias is None else bias.contiguous()
+    bias = dense(bias)
     reduce, partials_shape, mix = _plan_epilogues(x.device, x.shape, heads, eps)
     partials = x.new_empty(partials_shape, dtype=torch.float32)
     kv = x.new_empty(batch, tokens, 2 * width) if training else None

@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
 from perfkernels._device.codes import fast_codes, row_absmax
+from perfkernels._device.rotation import BLOCK, hadamard, load_factors
 from perfkernels._device.sums import sum_rows
 
 # Not specialized, so that a new batch size or length compiles nothing.
@@ -47,7 +48,7 @@ def _load_gain(scale_ptr, row_offset, columns, mask, ALIGN: tl.constexpr, AFFINE
 
 @triton.jit(do_not_specialize=_SIZES)
 def modulate_forward(
-    x_ptr, scale_ptr, shift_ptr, y_ptr, stats_ptr, state_ptr,
+    x_ptr, scale_ptr, shift_ptr, y_ptr, stats_ptr, state_ptr, smoothing_ptr,
     tokens: tl.int64, chunks: tl.int32, multiplier: tl.int64, exponent: tl.int32,
     x_batch: tl.int64, x_token: tl.int64,
     scale_batch: tl.int64, scale_token: tl.int64, shift_batch: tl.int64, shift_token: tl.int64, eps,
@@ -57,7 +58,7 @@ def modulate_forward(
 ):  # fmt: skip
     """One program owns one tile of one batch: it reads the tile of x once and writes it of y.
 
-    With `state_ptr`, y is the int8 codes of the rows.
+    With `state_ptr`, y is the int8 codes of the rows, which `smoothing_ptr` rotates first.
     """
     group, columns = _locate(DIM, BLOCK_D)
     # This is group // chunks. A real division would delay the first load, and these programs are short.
@@ -95,12 +96,15 @@ def modulate_forward(
     if state_ptr is None:
         tl.store(y_ptr + row * DIM + columns, y, inside)
     else:
+        WIDTH: tl.constexpr = DIM if smoothing_ptr is None else (DIM + BLOCK - 1) // BLOCK * BLOCK
+        if smoothing_ptr is not None:
+            y = hadamard(y * load_factors(smoothing_ptr, columns, DIM, False))
         absmax = row_absmax(y)
         # The hint keeps the codes in the layout of x, so that they need not pass through shared memory.
         targets = tl.max_contiguous(
-            row * DIM + columns, (1, 128 // x_ptr.dtype.element_ty.primitive_bitwidth)
+            row * WIDTH + columns, (1, 128 // x_ptr.dtype.element_ty.primitive_bitwidth)
         )
-        tl.store(y_ptr + targets, fast_codes(y, absmax), inside)
+        tl.store(y_ptr + targets, fast_codes(y, absmax), (token < tokens) & (columns < WIDTH))
         tl.store(state_ptr + row, absmax, token < tokens)
 
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from perfkernels._device.host import empty_rows
-from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, reciprocal
+from perfkernels._device.host import ROTATION_BLOCK, empty_rows
+from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, dense, reciprocal
 from perfkernels._runtime.plans import plan_cache
 from perfkernels._runtime.target import target_of
 from perfkernels.norm import _configs
@@ -38,11 +38,6 @@ def empty_stats(x: Tensor, affine: bool) -> Tensor:
     return x.new_empty((tokens, 2) if affine else (batch, tokens, 2), dtype=torch.float32)
 
 
-def empty_quantized(x: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes and the state of a matrix, and its stats."""
-    return *empty_rows(x), empty_stats(x, True)
-
-
 def _plan_forward(
     affine: bool, x: Tensor, scale: Tensor | None, shift: Tensor | None, eps: float | None, dtype: torch.dtype
 ) -> Run:
@@ -58,12 +53,12 @@ def _plan_forward(
             x, scale, shift = copy(x, scale, shift)
         y = empty_output(x)
         if not (stats_shape and (training or statistics)):
-            without_stats(x, scale, shift, y, None, None)
+            without_stats(x, scale, shift, y, None, None, None)
             return y, None
         stats = x.new_empty(stats_shape, dtype=torch.float32)
         if statistics:
             statistics(x, stats)
-        with_stats(x, scale, shift, y, stats, None)
+        with_stats(x, scale, shift, y, stats, None, None)
         return y, stats
 
     return run
@@ -73,24 +68,19 @@ plan_layer_norm = functools.partial(_plan_forward, True)
 plan_modulate = functools.partial(_plan_forward, False)
 
 
-def plan_layer_norm_quantize(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Run:
-    if x.shape[1] > _configs.WIDEST_ROW:
-        normalize = plan_layer_norm(x, weight, bias, eps, torch.float32)
-
-        def in_two_steps(*arguments: Any) -> tuple[Any, ...]:
-            y, stats = normalize(*arguments, torch.float32, True)
-            return *quantize_rows(y, False)[:2], stats
-
-        return in_two_steps
+def layer_norm_quantize(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, smoothing: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For a matrix: the codes, the state and the stats."""
+    if x.shape[1] > _configs.WIDEST_ROW or (smoothing is not None and x.shape[1] < ROTATION_BLOCK):
+        arguments = x, weight, bias, eps, torch.float32
+        y, stats = plan_layer_norm(*arguments)(*arguments, True)
+        return *quantize_rows(y, False, smoothing)[:2], stats
     rows = [_rows_of(tensor, x, True) for tensor in (x, weight, bias)]
     launch, copy = _forward_launches(x.device, x.shape[1], True, eps, *rows)[0], _copier(rows)
-
-    def run(x: Tensor, weight: Any, bias: Any, _eps: float) -> tuple[Any, ...]:
-        codes, state, stats = empty_quantized(x)
-        launch(*(copy(x, weight, bias) if copy else (x, weight, bias)), codes, stats, state)
-        return codes, state, stats
-
-    return run
+    (codes, state), stats = empty_rows(x, smoothing), empty_stats(x, True)
+    launch(*(copy(x, weight, bias) if copy else (x, weight, bias)), codes, stats, state, dense(smoothing))
+    return codes, state, stats
 
 
 def plan_layer_norm_backward(

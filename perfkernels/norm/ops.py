@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfkernels._device.host import empty_rows
 from perfkernels._runtime.checks import check_eps, check_rank, check_tensor
 from perfkernels._runtime.op import Gradient, Op, define_op
 from perfkernels.norm import _launch, reference
@@ -117,10 +118,14 @@ _layer_norm_backward = define_op(
     ),
 )
 layer_norm_quantize = define_op(
-    "layer_norm_quantize(Tensor x, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)",
-    plan=_launch.plan_layer_norm_quantize,
+    "layer_norm_quantize(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor? smoothing=None)"
+    " -> (Tensor, Tensor, Tensor)",
+    launch=_launch.layer_norm_quantize,
     reference=reference.layer_norm_quantize,
-    fake=_launch.empty_quantized,
+    fake=lambda x, weight, bias, eps, smoothing=None: (
+        *empty_rows(x, smoothing),
+        _launch.empty_stats(x, True),
+    ),
 )
 _modulate = define_op(
     "modulate(Tensor x, Tensor scale, Tensor shift, float? eps, ScalarType out_dtype) -> (Tensor, Tensor)",

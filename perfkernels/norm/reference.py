@@ -13,11 +13,11 @@ def layer_norm(
 
 
 def layer_norm_quantize(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, smoothing: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For a matrix: the codes and the state of each row of the result, and the stats."""
     normalized, stats = _normalize(x, eps)
-    return *quantize_rows(_affine(normalized, weight, bias, torch.float32), False)[:2], stats
+    return *quantize_rows(_affine(normalized, weight, bias, torch.float32), False, smoothing)[:2], stats
 
 
 def layer_norm_backward(

@@ -42,17 +42,17 @@ _HOPPER_ROWS_WITH_SUMS = {
 }
 
 
-def _hopper_row_tile(dim: int, sum_columns: bool) -> RowTile | None:
+def _hopper_row_tile(dim: int, sum_columns: bool, rotates: bool) -> RowTile | None:
     return for_width(_HOPPER_ROWS_WITH_SUMS if sum_columns else _HOPPER_ROWS, dim) if dim > 512 else None
 
 
-def _portable_row_tile(dim: int, sum_columns: bool) -> RowTile:
-    columns = next_power_of_2(max(dim, 16))
+def _portable_row_tile(dim: int, sum_columns: bool, rotates: bool) -> RowTile:
+    columns = next_power_of_2(max(dim, 32 if rotates else 16))
     warps = max(columns // 1024, 4)
     return RowTile(max(1024 // columns, 1), warps, programs_per_sm=16 // warps if sum_columns else 0)
 
 
-def _hopper_joined_chunks(dim: int) -> Chunks | None:
+def _hopper_joined_chunks(dim: int, rotates: bool) -> Chunks | None:
     return for_width({1024: Chunks(2, 1, 8), 2048: Chunks(4, 4, 2)}, dim) if dim > 512 else None
 
 
@@ -62,7 +62,7 @@ def _one_pass_columns_tile(itemsize: int) -> Tile:
 
 
 row_tile = table({HOPPER: _hopper_row_tile}, default=_portable_row_tile)
-joined_chunks = table({HOPPER: _hopper_joined_chunks}, default=lambda dim: portable_chunks(3 * dim, True))
+joined_chunks = table({HOPPER: _hopper_joined_chunks}, default=lambda dim, _: portable_chunks(3 * dim, True))
 # Without a tile, columns are quantized in two passes.
 columns_tile = table({Feature.PDL: _one_pass_columns_tile}, default=lambda itemsize: None)
 
@@ -75,3 +75,11 @@ def absmax_tile(by_column: bool) -> Tile:
 def codes_tile(transpose: bool, aligned: bool = True) -> Tile:
     """Unaligned codes are stored a byte at a time, and each byte's address takes registers."""
     return Tile(128, 64 if aligned else 16, 4) if transpose else Tile(16, 256, 4)
+
+
+def copy_tile(transpose: bool) -> Tile:
+    return Tile(64, 64, 4) if transpose else Tile(16, 256, 4)
+
+
+def squares_tile() -> Tile:
+    return Tile(64, 256, 8)

@@ -1,9 +1,13 @@
-"""Triton kernels of the quantizers. Row strides are in units of ALIGN elements; outputs are contiguous."""
+"""Triton kernels of the quantizers. Row strides are in units of ALIGN elements; outputs are contiguous.
+
+With `smoothing_ptr`, a kernel quantizes the rotated rows, which are padded to whole blocks.
+"""
 
 import triton
 import triton.language as tl
 
-from perfkernels._device.codes import exact_codes, magnitude_bits, row_absmax
+from perfkernels._device.codes import exact_codes, fast_codes, magnitude_bits, row_absmax
+from perfkernels._device.rotation import BLOCK, hadamard, load_factors, rotate_chunks
 from perfkernels._device.rows import (
     add_chunks,
     chunks_absmax,
@@ -19,9 +23,10 @@ GLOBAL, ROWWISE, COLUMNWISE = (tl.constexpr(scope) for scope in range(3))
 
 @triton.jit(do_not_specialize=_SIZES)
 def quantize_rows(
-    x_ptr, codes_ptr, state_ptr, partials_ptr, cast_ptr, rows: tl.int64, stride: tl.int64, tiles: tl.int32,
+    x_ptr, codes_ptr, state_ptr, partials_ptr, cast_ptr, smoothing_ptr,
+    rows: tl.int64, stride: tl.int64, tiles: tl.int32,
     DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, INVERSE: tl.constexpr,
 ):  # fmt: skip
     """One program owns every n-th tile of whole rows. It reads them once, and writes codes and state.
 
@@ -30,6 +35,9 @@ def quantize_rows(
     """
     columns = tl.arange(0, BLOCK_D)[None, :]
     sums = tl.zeros((1, BLOCK_D), tl.float32)
+    if smoothing_ptr is not None:
+        factors = load_factors(smoothing_ptr, columns, DIM, INVERSE)
+    WIDTH: tl.constexpr = DIM if smoothing_ptr is None else (DIM + BLOCK - 1) // BLOCK * BLOCK
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
         row = tl.cast(tile, tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
         inside = (row < rows) & (columns < DIM)
@@ -37,10 +45,12 @@ def quantize_rows(
         if cast_ptr is not None:
             x = x.to(cast_ptr.dtype.element_ty)
             tl.store(cast_ptr + row * DIM + columns, x, inside)
-        absmax = row_absmax(x)
+        values = x if smoothing_ptr is None else hadamard(x.to(tl.float32) * factors)
+        absmax = row_absmax(values)
         # The hint keeps the codes in the layout of x, so that they need not pass through shared memory.
-        targets = tl.max_contiguous(row * DIM + columns, (1, 8))
-        tl.store(codes_ptr + targets, exact_codes(x, absmax), inside)
+        targets = tl.max_contiguous(row * WIDTH + columns, (1, 8))
+        codes = exact_codes(x, absmax) if smoothing_ptr is None else fast_codes(values, absmax)
+        tl.store(codes_ptr + targets, codes, (row < rows) & (columns < WIDTH))
         tl.store(state_ptr + row, absmax, row < rows)
         if partials_ptr is not None:
             sums += tl.sum(x.to(tl.float32), 0, keep_dims=True)
@@ -50,7 +60,7 @@ def quantize_rows(
 
 @triton.jit(do_not_specialize=["rows"])
 def quantize_joined(
-    a_ptr, b_ptr, c_ptr, codes_ptr, state_ptr, partials_ptr, rows: tl.int32,
+    a_ptr, b_ptr, c_ptr, codes_ptr, state_ptr, partials_ptr, smoothing_ptr, rows: tl.int32,
     DIM: tl.constexpr, CHUNK: tl.constexpr, PER_THREAD: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program owns every n-th row of three matrices side by side.
@@ -58,15 +68,23 @@ def quantize_joined(
     It reads them once, and writes their codes, their state and a partial sum of each column.
     """
     a_sums, b_sums, c_sums = zero_chunks(DIM, CHUNK), zero_chunks(DIM, CHUNK), zero_chunks(DIM, CHUNK)
+    if smoothing_ptr is not None:
+        a_factors = load_chunks(smoothing_ptr, DIM, CHUNK)
+        b_factors = load_chunks(smoothing_ptr + DIM, DIM, CHUNK)
+        c_factors = load_chunks(smoothing_ptr + 2 * DIM, DIM, CHUNK)
     for row in tl.range(tl.program_id(0), rows, tl.num_programs(0), num_stages=STAGES):
         start = tl.cast(row, tl.int64) * DIM
         a = load_chunks(a_ptr + start, DIM, CHUNK)
         b = load_chunks(b_ptr + start, DIM, CHUNK)
         c = load_chunks(c_ptr + start, DIM, CHUNK)
-        absmax = chunks_absmax(a + b + c)
-        store_codes(codes_ptr + 3 * start, a, absmax, DIM, PER_THREAD)
-        store_codes(codes_ptr + 3 * start + DIM, b, absmax, DIM, PER_THREAD)
-        store_codes(codes_ptr + 3 * start + 2 * DIM, c, absmax, DIM, PER_THREAD)
+        if smoothing_ptr is None:
+            q, k, v = a, b, c
+        else:
+            q, k, v = rotate_chunks(a, a_factors), rotate_chunks(b, b_factors), rotate_chunks(c, c_factors)
+        absmax = chunks_absmax(q + k + v)
+        store_codes(codes_ptr + 3 * start, q, absmax, DIM, PER_THREAD)
+        store_codes(codes_ptr + 3 * start + DIM, k, absmax, DIM, PER_THREAD)
+        store_codes(codes_ptr + 3 * start + 2 * DIM, v, absmax, DIM, PER_THREAD)
         tl.store(state_ptr + row, absmax)
         a_sums, b_sums, c_sums = add_chunks(a_sums, a), add_chunks(b_sums, b), add_chunks(c_sums, c)
     partials_ptr += tl.program_id(0) * 3 * DIM
@@ -82,11 +100,22 @@ def _tile(tile, width, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr, STEPS: tl.c
     return row, (tile % across).to(tl.int64) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
 
 
+@triton.jit
+def _with_factors(x, factors_ptr, row, column, rows, width, SCOPE: tl.constexpr, INVERSE: tl.constexpr):
+    """Factors lie along what is quantized together: smoothing for a row, and plain weights for a column."""
+    if factors_ptr is None:
+        return x
+    elif SCOPE == ROWWISE:
+        return hadamard(x.to(tl.float32) * load_factors(factors_ptr, column, width, INVERSE))
+    else:
+        return x.to(tl.float32) * tl.load(factors_ptr + row, row < rows, 0.0)
+
+
 @triton.jit(do_not_specialize=_SIZES)
 def absmax_tiles(
-    x_ptr, state_ptr, rows: tl.int64, width_units: tl.int64, stride: tl.int64,
+    x_ptr, state_ptr, factors_ptr, rows: tl.int64, width_units: tl.int64, stride: tl.int64,
     ALIGN: tl.constexpr, SCOPE: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
-    STEPS: tl.constexpr,
+    STEPS: tl.constexpr, INVERSE: tl.constexpr,
 ):  # fmt: skip
     """One program reads STEPS tiles, one below the other, and updates a zeroed state by atomic max."""
     width = width_units * ALIGN
@@ -96,6 +125,7 @@ def absmax_tiles(
     for step in tl.static_range(STEPS):
         below = row + step * BLOCK_R
         x = tl.load(x_ptr + below * stride * ALIGN + column, (below < rows) & (column < width), 0.0)
+        x = _with_factors(x, factors_ptr, below, column, rows, width, SCOPE, INVERSE)
         if SCOPE == ROWWISE:
             tl.atomic_max(
                 state_ptr + below, tl.max(magnitude_bits(x), 1, keep_dims=True), below < rows, "relaxed"
@@ -109,12 +139,18 @@ def absmax_tiles(
 
 @triton.jit(do_not_specialize=_SIZES)
 def quantize_tiles(
-    x_ptr, state_ptr, codes_ptr, row_units: tl.int64, width_units: tl.int64, stride: tl.int64,
+    x_ptr, state_ptr, codes_ptr, factors_ptr,
+    row_units: tl.int64, width_units: tl.int64, stride: tl.int64, rows: tl.int64,
     ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr, SCOPE: tl.constexpr, TRANSPOSE: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr, INVERSE: tl.constexpr,
 ):  # fmt: skip
-    """One program owns one tile: it reads it of x and writes it of the codes, transposed if need be."""
-    rows, width = row_units * ROW_ALIGN, width_units * ALIGN
+    """One program owns one tile: it reads it of x and writes it of the codes, transposed if need be.
+
+    With factors, what is quantized together is padded with zeros: to ROW_ALIGN rows, or to whole blocks.
+    """
+    height, width = row_units * ROW_ALIGN, width_units * ALIGN
+    if factors_ptr is None:
+        rows = height
     # Last tile first: the pass for the absmax has just left the end of x in the L2 cache.
     row, column = _tile(tl.num_programs(0) - 1 - tl.program_id(0), width, BLOCK_R, BLOCK_D)
     inside = (row < rows) & (column < width)
@@ -125,8 +161,20 @@ def quantize_tiles(
         absmax = tl.load(state_ptr + row, row < rows, 1.0)
     else:
         absmax = tl.load(state_ptr + column, column < width, 1.0)
-    targets = column * rows + row if TRANSPOSE else row * width + column
-    tl.store(codes_ptr + targets, exact_codes(x, absmax), inside)
+    if factors_ptr is None:
+        targets = column * rows + row if TRANSPOSE else row * width + column
+        tl.store(codes_ptr + targets, exact_codes(x, absmax), inside)
+    else:
+        codes = fast_codes(_with_factors(x, factors_ptr, row, column, rows, width, SCOPE, INVERSE), absmax)
+        if TRANSPOSE:
+            tl.store(codes_ptr + (column * height + row), codes, (row < height) & (column < width))
+        else:
+            width = tl.cdiv(width, BLOCK) * BLOCK
+            tl.store(
+                codes_ptr + tl.max_contiguous(row * width + column, (1, 8)),
+                codes,
+                (row < rows) & (column < width),
+            )
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -141,3 +189,23 @@ def dequantize_tiles(
     codes = tl.load(codes_ptr + tl.max_contiguous(row * stride * ALIGN + column, (1, 8)), inside)
     step = tl.div_rn(tl.load(state_ptr + row, row < rows).to(tl.float32), 127.0)
     tl.store(out_ptr + row * width + column, codes.to(tl.float32) * step, inside)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def copy_tiles(
+    x_ptr, state_ptr, smoothing_ptr, out_ptr, row_units: tl.int64, width_units: tl.int64, stride: tl.int64,
+    ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr, TRANSPOSE: tl.constexpr, INVERSE: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """One program reads one tile of x, and writes it once: dequantized and rotated back, if asked for."""
+    rows, width = row_units * ROW_ALIGN, width_units * ALIGN
+    row, column = _tile(tl.program_id(0), width, BLOCK_R, BLOCK_D)
+    padded = width if smoothing_ptr is None else tl.cdiv(width, BLOCK) * BLOCK
+    sources = tl.max_contiguous(row * stride * ALIGN + column, (1, 8))
+    x = tl.load(x_ptr + sources, (row < rows) & (column < padded), 0)
+    if state_ptr is not None:
+        x = x.to(tl.float32) * tl.div_rn(tl.load(state_ptr + row, row < rows, 0.0), 127.0)
+    if smoothing_ptr is not None:
+        x = hadamard(x.to(tl.float32)) * load_factors(smoothing_ptr, column, width, not INVERSE)
+    targets = column * rows + row if TRANSPOSE else row * width + column
+    tl.store(out_ptr + targets, x, (row < rows) & (column < width))

@@ -5,12 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfkernels._device.host import WIDEST_QUANTIZED_ROW, add_partial_sums, empty_rows, row_by_row
-from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, next_power_of_2, unit_stride
+from perfkernels._device.host import (
+    ROTATION_BLOCK,
+    WIDEST_QUANTIZED_ROW,
+    add_partial_sums,
+    codes_width,
+    empty_rows,
+    row_by_row,
+)
+from perfkernels._runtime.launch import (
+    Launch,
+    ceil_div,
+    common_alignment,
+    dense,
+    next_power_of_2,
+    unit_stride,
+)
 from perfkernels._runtime.plans import plan_cache
 from perfkernels._runtime.target import target_of
 from perfkernels.quantize import _configs
-from perfkernels.quantize.reference import COLUMNWISE, GLOBAL, ROWWISE
+from perfkernels.quantize.reference import COLUMNWISE, GLOBAL, LEAST_SMOOTHING, ROWWISE, WEIGHTED_ROW_ALIGN
 
 Layout = tuple[torch.device, int, int, int]
 """The device, rows, width and row stride."""
@@ -27,16 +41,29 @@ def empty_codes(x: Tensor, transpose: bool) -> Tensor:
     return x.new_empty(x.shape[::-1] if transpose else x.shape, dtype=torch.int8)
 
 
-def absmax(x: Tensor, scope: int) -> Tensor:
+def absmax(x: Tensor, scope: int, factors: Tensor | None = None, inverse: bool = False) -> Tensor:
     x, state = unit_stride(x), empty_state(x, scope).zero_()
-    _absmax_launch(_layout(x), scope)(x, state)
+    _absmax_launch(_layout(x), scope, inverse)(x, state, factors)
     return state
 
 
 def codes(x: Tensor, state: Tensor, scope: int, transpose: bool) -> Tensor:
     x, result = unit_stride(x), empty_codes(x, transpose)
-    _codes_launch(_layout(x), scope, transpose)(x, state.contiguous(), result)
+    row_align = 16 if transpose and x.shape[0] % 16 == 0 else 1
+    _codes_launch(_layout(x), scope, transpose, row_align, False)(x, state.contiguous(), result, None)
     return result
+
+
+def empty_weighted_columns(x: Tensor, *_: Tensor) -> Tensor:
+    rows = ceil_div(x.shape[0], WEIGHTED_ROW_ALIGN) * WEIGHTED_ROW_ALIGN
+    return x.new_empty((x.shape[1], rows), dtype=torch.int8)
+
+
+def quantize_weighted_columns(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    x, weights, result = unit_stride(x), weights.contiguous(), empty_weighted_columns(x)
+    state = absmax(x, COLUMNWISE, weights)
+    _codes_launch(_layout(x), COLUMNWISE, True, WEIGHTED_ROW_ALIGN, False)(x, state, result, weights)
+    return result, state
 
 
 def quantize_columns(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,36 +79,80 @@ def quantize_columns(x: Tensor) -> tuple[Tensor, Tensor]:
     return result, state_and_counters[:width]
 
 
-def quantize_rows(x: Tensor, sum_columns: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    x = unit_stride(x)
+def quantize_rows(
+    x: Tensor, sum_columns: bool, smoothing: Tensor | None = None, inverse: bool = False
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    x, smoothing = _with_unit_stride(x), dense(smoothing)
+    result, state = empty_rows(x, smoothing)
     if x.shape[1] > WIDEST_QUANTIZED_ROW:
-        state = absmax(x, ROWWISE)
-        return codes(x, state, ROWWISE, False), state, x.sum(0, dtype=torch.float32) if sum_columns else None
-    launch = _rows_launch(_layout(x), sum_columns)
-    result, state = empty_rows(x)
+        state = absmax(x, ROWWISE, smoothing, inverse)
+        _codes_launch(_layout(x), ROWWISE, False, 1, inverse)(x, state, result, smoothing)
+        return result, state, x.sum(0, dtype=torch.float32) if sum_columns else None
+    launch = _rows_launch(_layout(x), sum_columns, smoothing is not None, inverse)
     partials = state.new_empty((launch.programs, x.shape[1])) if sum_columns else None
-    launch(x, result, state, partials, None)
+    launch(x, result, state, partials, None, smoothing)
     return result, state, None if partials is None else add_partial_sums(partials)
 
 
-def cast_and_quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+def cast_and_quantize(
+    x: Tensor, dtype: torch.dtype, smoothing: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     x, cast = unit_stride(x), x.new_empty(x.shape, dtype=dtype)
     if x.shape[1] > WIDEST_QUANTIZED_ROW:
-        return *quantize_rows(cast.copy_(x), False)[:2], cast
-    result, state = empty_rows(x)
-    _rows_launch(_layout(x), False)(x, result, state, None, cast)
+        return *quantize_rows(cast.copy_(x), False, smoothing)[:2], cast
+    result, state = empty_rows(x, smoothing)
+    _rows_launch(_layout(x), False, smoothing is not None, False)(
+        x, result, state, None, cast, dense(smoothing)
+    )
     return result, state, cast
 
 
-def quantize_joined(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+def quantize_joined(
+    a: Tensor, b: Tensor, c: Tensor, smoothing: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
     rows, dim = a.shape
-    if 3 * dim > WIDEST_QUANTIZED_ROW:
-        return quantize_rows(torch.cat((a, b, c), 1), True)
-    launch = _joined_launch(a.device, rows, dim)
-    result, state = empty_rows(a, 3)
+    if 3 * dim > WIDEST_QUANTIZED_ROW or codes_width(dim, smoothing) > dim:
+        return quantize_rows(torch.cat((a, b, c), 1), True, smoothing)
+    launch = _joined_launch(a.device, rows, dim, smoothing is not None)
+    result, state = empty_rows(a, smoothing, 3)
     partials = state.new_empty((launch.programs, 3 * dim))
-    launch(a.contiguous(), b.contiguous(), c.contiguous(), result, state, partials)
+    launch(a.contiguous(), b.contiguous(), c.contiguous(), result, state, partials, dense(smoothing))
     return result, state, add_partial_sums(partials)
+
+
+def smoothing(weight: Tensor) -> Tensor:
+    weight = unit_stride(weight)
+    add_squares, finish, partials_size = _smoothing_launches(_layout(weight))
+    partials = weight.new_empty(partials_size, dtype=torch.float32)
+    result = partials.new_empty(sum(weight.shape))
+    add_squares(weight, partials)
+    finish(partials, result)
+    return result
+
+
+def empty_unrotated(
+    x: Tensor, state: Tensor | None, smoothing: Tensor, inverse: bool, transpose: bool, out_dtype: torch.dtype
+) -> Tensor:
+    shape = x.shape[0], smoothing.shape[0]
+    return x.new_empty(shape[::-1] if transpose else shape, dtype=out_dtype)
+
+
+def unrotate(
+    x: Tensor, state: Tensor | None, smoothing: Tensor, inverse: bool, transpose: bool, out_dtype: torch.dtype
+) -> Tensor:
+    x, result = unit_stride(x), empty_unrotated(x, state, smoothing, inverse, transpose, out_dtype)
+    launch = _copy_launch((x.device, x.shape[0], smoothing.shape[0], x.stride(0)), transpose, inverse)
+    launch(x, dense(state), dense(smoothing), result)
+    return result
+
+
+def _with_unit_stride(x: Tensor) -> Tensor:
+    """Transposes a matrix such as `weight.t()` at a copy's speed, which torch does not."""
+    if x.stride(1) == 1 or x.stride(0) != 1:
+        return unit_stride(x)
+    source, result = x.t(), x.new_empty(x.shape)
+    _copy_launch(_layout(source), True, False)(source, None, None, result)
+    return result
 
 
 def dequantize_rows(x: Tensor, state: Tensor, out_dtype: torch.dtype) -> Tensor:
@@ -96,10 +167,10 @@ def _layout(x: Tensor) -> Layout:
 
 
 @plan_cache
-def _rows_launch(layout: Layout, sum_columns: bool) -> Launch:
+def _rows_launch(layout: Layout, sum_columns: bool, rotates: bool, inverse: bool) -> Launch:
     device, rows, dim, stride = layout
     target, align = target_of(device), common_alignment(dim, stride)
-    tile = _configs.row_tile(target, dim, sum_columns)
+    tile = _configs.row_tile(target, dim, sum_columns, rotates)
     tiles = ceil_div(rows, tile.rows)
     return Launch(
         "quantize._kernels:quantize_rows",
@@ -111,31 +182,59 @@ def _rows_launch(layout: Layout, sum_columns: bool) -> Launch:
         DIM=dim,
         ALIGN=align,
         BLOCK_R=tile.rows,
-        BLOCK_D=next_power_of_2(max(dim, 16)),
+        BLOCK_D=next_power_of_2(max(dim, ROTATION_BLOCK if rotates else 16)),
         STAGES=tile.stages,
+        INVERSE=inverse,
     )
 
 
 @plan_cache
-def _joined_launch(device: torch.device, rows: int, dim: int) -> Launch:
+def _joined_launch(device: torch.device, rows: int, dim: int, rotates: bool) -> Launch:
     target = target_of(device)
-    chunks = _configs.joined_chunks(target, dim)
+    chunks = _configs.joined_chunks(target, dim, rotates)
     return row_by_row("quantize._kernels:quantize_joined", target, rows, dim, chunks)
 
 
 @plan_cache
-def _absmax_launch(layout: Layout, scope: int) -> Launch:
+def _absmax_launch(layout: Layout, scope: int, inverse: bool) -> Launch:
     tile = _configs.absmax_tile(scope == COLUMNWISE)
-    return _tiled("quantize._kernels:absmax_tiles", layout, tile, SCOPE=scope)
+    return _tiled("quantize._kernels:absmax_tiles", layout, tile, SCOPE=scope, INVERSE=inverse)
 
 
 @plan_cache
-def _codes_launch(layout: Layout, scope: int, transpose: bool) -> Launch:
-    row_align = 16 if transpose and layout[1] % 16 == 0 else 1
+def _codes_launch(layout: Layout, scope: int, transpose: bool, row_align: int, inverse: bool) -> Launch:
     tile = _configs.codes_tile(transpose, row_align > 1)
+    constants = {"SCOPE": scope, "TRANSPOSE": transpose, "INVERSE": inverse}
+    return _tiled("quantize._kernels:quantize_tiles", layout, tile, row_align, **constants)
+
+
+@plan_cache
+def _copy_launch(layout: Layout, transpose: bool, inverse: bool) -> Launch:
+    tile, row_align = _configs.copy_tile(transpose), common_alignment(layout[1]) if transpose else 1
     return _tiled(
-        "quantize._kernels:quantize_tiles", layout, tile, row_align, SCOPE=scope, TRANSPOSE=transpose
+        "quantize._kernels:copy_tiles", layout, tile, row_align, TRANSPOSE=transpose, INVERSE=inverse
     )
+
+
+@plan_cache
+def _smoothing_launches(layout: Layout) -> tuple[Launch, Launch, int]:
+    """For the sums of squares and for the factors, and the size of the partial sums between them."""
+    _, rows, dim, _ = layout
+    tile, block = _configs.squares_tile(), 32
+    down, across = ceil_div(rows, tile.rows), ceil_div(dim, tile.columns)
+    finish = Launch(
+        "quantize._kernels_smoothing:smoothing_factors",
+        ceil_div(dim, block) + ceil_div(rows, block),
+        warps=4,
+        ROWS=rows,
+        DIM=dim,
+        BLOCK_R=tile.rows,
+        BLOCK_D=tile.columns,
+        BLOCK_F=block,
+        LEAST=LEAST_SMOOTHING,
+    )
+    add_squares = _tiled("quantize._kernels_smoothing:square_sums", layout, tile, ROWS=rows, DIM=dim)
+    return add_squares, finish, down * dim + across * rows + down * across
 
 
 @plan_cache
@@ -178,7 +277,7 @@ def _tiled(kernel: str, layout: Layout, tile: _configs.Tile, row_align: int = 1,
         ceil_div(rows, tile.rows * tile.steps) * ceil_div(width, tile.columns),
         tile.warps,
         rows=rows,
-        row_units=rows // row_align,
+        row_units=ceil_div(rows, row_align),
         width_units=width // align,
         stride=stride // align,
         ALIGN=align,

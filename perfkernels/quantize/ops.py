@@ -25,10 +25,14 @@ codes = define_op(
     fake=lambda x, state, scope, transpose: _launch.empty_codes(x, transpose),
 )
 quantize_rows = define_op(
-    "quantize_rows(Tensor x, bool sum_columns) -> (Tensor, Tensor, Tensor)",
+    "quantize_rows(Tensor x, bool sum_columns, Tensor? smoothing=None, bool inverse=False)"
+    " -> (Tensor, Tensor, Tensor)",
     launch=_launch.quantize_rows,
     reference=reference.quantize_rows,
-    fake=lambda x, sum_columns: (*empty_rows(x), _launch.empty_state(x, COLUMNWISE) if sum_columns else None),
+    fake=lambda x, sum_columns, smoothing=None, *_: (
+        *empty_rows(x, smoothing),
+        _launch.empty_state(x, COLUMNWISE) if sum_columns else None,
+    ),
 )
 quantize_columns = define_op(
     "quantize_columns(Tensor x) -> (Tensor, Tensor)",
@@ -37,16 +41,38 @@ quantize_columns = define_op(
     fake=lambda x: (_launch.empty_codes(x, True), _launch.empty_state(x, COLUMNWISE)),
 )
 cast_and_quantize = define_op(
-    "cast_and_quantize(Tensor x, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
+    "cast_and_quantize(Tensor x, ScalarType dtype, Tensor? smoothing=None) -> (Tensor, Tensor, Tensor)",
     launch=_launch.cast_and_quantize,
     reference=reference.cast_and_quantize,
-    fake=lambda x, dtype: (*empty_rows(x), x.new_empty(x.shape, dtype=dtype)),
+    fake=lambda x, dtype, smoothing=None: (*empty_rows(x, smoothing), x.new_empty(x.shape, dtype=dtype)),
 )
 quantize_joined = define_op(
-    "quantize_joined(Tensor a, Tensor b, Tensor c) -> (Tensor, Tensor, Tensor)",
+    "quantize_joined(Tensor a, Tensor b, Tensor c, Tensor? smoothing=None) -> (Tensor, Tensor, Tensor)",
     launch=_launch.quantize_joined,
     reference=reference.quantize_joined,
-    fake=lambda a, b, c: (*empty_rows(a, 3), a.new_empty(3 * a.shape[1], dtype=torch.float32)),
+    fake=lambda a, b, c, smoothing=None: (
+        *empty_rows(a, smoothing, 3),
+        a.new_empty(3 * a.shape[1], dtype=torch.float32),
+    ),
+)
+quantize_weighted_columns = define_op(
+    "quantize_weighted_columns(Tensor x, Tensor weights) -> (Tensor, Tensor)",
+    launch=_launch.quantize_weighted_columns,
+    reference=reference.quantize_weighted_columns,
+    fake=lambda x, weights: (_launch.empty_weighted_columns(x), _launch.empty_state(x, COLUMNWISE)),
+)
+smoothing_of = define_op(
+    "smoothing(Tensor weight) -> Tensor",
+    launch=_launch.smoothing,
+    reference=reference.smoothing,
+    fake=lambda weight: weight.new_empty(weight.shape[0] + weight.shape[1], dtype=torch.float32),
+)
+unrotate = define_op(
+    "unrotate(Tensor x, Tensor? state, Tensor smoothing, bool inverse, bool transpose, ScalarType out_dtype)"
+    " -> Tensor",
+    launch=_launch.unrotate,
+    reference=reference.unrotate,
+    fake=_launch.empty_unrotated,
 )
 dequantize_rows = define_op(
     "dequantize_rows(Tensor x, Tensor state, ScalarType out_dtype) -> Tensor",

@@ -1,4 +1,4 @@
-"""Kernels and settings of the int8 matmul. `python -m scripts.tuning switchback` finds Hopper's."""
+"""Kernels and settings of the int8 matmuls. `python -m scripts.tuning switchback` finds Hopper's."""
 
 from typing import NamedTuple
 
@@ -37,4 +37,12 @@ def _wgmma_tile(columns: int, out_bytes: int, column_vectors: int) -> Tile | Non
 matmul_tile = table(
     {Feature.TMA | Feature.WGMMA: _wgmma_tile},
     default=lambda *_: Tile("_kernels:int8_matmul", 128, 128, 64, stages=4),
+)
+gradient_tile = table(
+    {
+        Feature.TMA | Feature.WGMMA: lambda: Tile(
+            "_kernels_gradient_hopper:int8_matmul_transposed_hopper", 128, 256, 128, stages=4, persistent=True
+        )
+    },
+    default=lambda: Tile("_kernels:int8_matmul_transposed", 128, 128, 64, stages=3),
 )

@@ -1,4 +1,4 @@
-"""The portable int8 matmul. Both operands have K innermost, and strides in units of 16 bytes."""
+"""The portable int8 matmuls. Strides are in units of 16 bytes."""
 
 import triton
 import triton.language as tl
@@ -42,3 +42,50 @@ def int8_matmul(
     if bias_ptr is not None:
         out += tl.load(bias_ptr + column, column < columns, 0.0).to(tl.float32)
     tl.store(out_ptr + row * columns + column, out, (row < rows) & (column < columns))
+
+
+@triton.jit
+def split_position(work, schedule, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP: tl.constexpr):
+    """A work item's split, its tile, and the split's range of tokens."""
+    _, tokens, split_tokens, rows, columns = schedule
+    row_tiles, column_tiles = (rows + BLOCK_M - 1) // BLOCK_M, (columns + BLOCK_N - 1) // BLOCK_N
+    split = work // (row_tiles * column_tiles)
+    down, across = tile_position(work % (row_tiles * column_tiles), row_tiles, column_tiles, GROUP)
+    first = split * split_tokens
+    return split, down, across, first, first + tl.minimum(tokens - first, split_tokens)
+
+
+@triton.jit
+def store_gradient(out_ptr, state_ptr, total, split, row, column, schedule, TRANSPOSE: tl.constexpr):
+    rows, columns = schedule[3], schedule[4]
+    out = total.to(tl.float32) * (tl.load(state_ptr + column, column < columns, 0.0) / (127 * 127))[None, :]
+    row, column = row[:, None].to(tl.int64), column[None, :].to(tl.int64)
+    out_ptr += split.to(tl.int64) * rows * columns
+    targets = column * rows + row if TRANSPOSE else row * columns + column
+    tl.store(out_ptr + targets, out, (row < rows) & (column < columns))
+
+
+@triton.jit(do_not_specialize=["tokens", "split_tokens", "a_stride", "b_stride"])
+def int8_matmul_transposed(
+    a_ptr, b_ptr, out_ptr, state_ptr,
+    tokens: tl.int32, split_tokens: tl.int32, a_stride: tl.int64, b_stride: tl.int64,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, TRANSPOSE: tl.constexpr, GROUP: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """One program owns one tile of `a.T @ b.T`, for one split of the tokens.
+
+    It reads the tile's columns of a (tokens, ROWS) and rows of b (COLUMNS, tokens), and writes the tile once.
+    """
+    schedule = (0, tokens, split_tokens, ROWS, COLUMNS)
+    split, down, across, first, last = split_position(tl.program_id(0), schedule, BLOCK_M, BLOCK_N, GROUP)
+    row, column = down * BLOCK_M + tl.arange(0, BLOCK_M), across * BLOCK_N + tl.arange(0, BLOCK_N)
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
+    # Both operands are padded to 16 bytes, which lets the masks keep the loads wide.
+    for step in tl.range(first // BLOCK_K, tl.cdiv(last, BLOCK_K), num_stages=STAGES):
+        token = (step * BLOCK_K + tl.arange(0, BLOCK_K))[:, None]
+        a_inside = (token < tokens) & (row[None, :] < (ROWS + 15) // 16 * 16)
+        a = tl.load(a_ptr + token * a_stride * 16 + row[None, :], a_inside, 0)
+        b_inside = (token < tl.cdiv(tokens, 16) * 16) & (column[None, :] < COLUMNS)
+        b = tl.load(b_ptr + column[None, :] * b_stride * 16 + token, b_inside, 0)
+        total = tl.dot(a.T, b, total, out_dtype=tl.int32)
+    store_gradient(out_ptr, state_ptr, total, split, row, column, schedule, TRANSPOSE)

@@ -1,9 +1,9 @@
-"""Allocates the output and launches an int8 matmul of `a` (M, K) and `w` (N, K). Neither is empty."""
+"""Allocates the output and launches an int8 matmul. No operand is empty."""
 
 import torch
 from torch import Tensor
 
-from perfkernels._runtime.launch import Launch, ceil_div, common_alignment
+from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, dense
 from perfkernels._runtime.plans import plan_cache
 from perfkernels._runtime.target import target_of
 from perfkernels.switchback import _configs
@@ -39,7 +39,64 @@ def matmul_into(
     a, w = _in_16_byte_units(a), _in_16_byte_units(w)
     epilogue = state_w.numel() > 1, bias is not None, out.dtype.itemsize
     launch = _plan(a.device, a.shape, a.stride(0), w.shape[0], w.stride(0), *epilogue)
-    launch(a, w, out, state_x.contiguous(), state_w.contiguous(), None if bias is None else bias.contiguous())
+    launch(a, w, out, state_x.contiguous(), state_w.contiguous(), dense(bias))
+
+
+def empty_transposed_product(
+    a: Tensor, b: Tensor, state: Tensor, transpose: bool, out_dtype: torch.dtype
+) -> Tensor:
+    shape = a.shape[1], b.shape[0]
+    return a.new_empty(shape[::-1] if transpose else shape, dtype=out_dtype)
+
+
+def matmul_transposed(a: Tensor, b: Tensor, state: Tensor, transpose: bool, out_dtype: torch.dtype) -> Tensor:
+    (tokens, rows), out = a.shape, empty_transposed_product(a, b, state, transpose, out_dtype)
+    a, b = _in_16_byte_units(a), _in_16_byte_units(b)
+    launch, splits = _plan_transposed(a.device, tokens, rows, b.shape[0], a.stride(0), b.stride(0), transpose)
+    parts = out if splits == 1 else out.new_empty((splits, *out.shape), dtype=torch.float32)
+    launch(a.view(torch.int16) if launch.takes_descriptors else a, b, parts, state.contiguous())
+    return out if splits == 1 else parts.sum(0).to(out_dtype)
+
+
+def _split_tokens(tokens: int, tiles: int, multiprocessors: int) -> int:
+    """Splits fill the card where the tiles are few. Each costs about as much as 1024 more tokens."""
+    fewest = ceil_div(tokens, _DEEPEST // 128 * 128)
+    splits = min(
+        range(fewest, fewest + 16),
+        key=lambda count: ceil_div(tiles * count, multiprocessors) * (tokens / count + 1024 * min(count, 3)),
+    )
+    return ceil_div(tokens, splits * 128) * 128
+
+
+@plan_cache
+def _plan_transposed(
+    device: torch.device, tokens: int, rows: int, columns: int, a_stride: int, b_stride: int, transpose: bool
+) -> tuple[Launch, int]:
+    target = target_of(device)
+    tile = _configs.gradient_tile(target)
+    tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+    split_tokens = _split_tokens(tokens, tiles, target.multiprocessors)
+    splits = ceil_div(tokens, split_tokens)
+    launch = Launch(
+        f"switchback.{tile.kernel}",
+        min(tiles * splits, target.multiprocessors) if tile.persistent else tiles * splits,
+        warps=4,
+        descriptors={"a_desc": ([tile.depth, 32], 2), "b_desc": ([tile.columns, tile.depth], 1)},
+        work_items=tiles * splits,
+        tokens=tokens,
+        split_tokens=split_tokens,
+        a_stride=a_stride // 16,
+        b_stride=b_stride // 16,
+        ROWS=rows,
+        COLUMNS=columns,
+        TRANSPOSE=transpose,
+        GROUP=tile.group,
+        STAGES=tile.stages,
+        BLOCK_M=tile.rows,
+        BLOCK_N=tile.columns,
+        BLOCK_K=tile.depth,
+    )
+    return launch, splits
 
 
 def _in_16_byte_units(matrix: Tensor) -> Tensor:

@@ -15,6 +15,13 @@ matmul_dequantize = define_op(
     reference=reference.matmul_dequantize,
     fake=_launch.empty_product,
 )
+matmul_transposed = define_op(
+    "int8_matmul_transposed(Tensor a, Tensor b, Tensor state, bool transpose, ScalarType out_dtype)"
+    " -> Tensor",
+    launch=_launch.matmul_transposed,
+    reference=reference.matmul_transposed,
+    fake=_launch.empty_transposed_product,
+)
 
 
 def int8_matmul_rowwise_dequantize(
