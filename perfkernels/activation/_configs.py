@@ -14,6 +14,7 @@ class Block(NamedTuple):
 # Each entry serves the widths up to its key. For the column sums a program loops over many rows, and needs
 # stages to keep loads in flight.
 _HOPPER_BACKWARD = {4096: Chunks(8, 4, 1), 6144: Chunks(16, 4, 1), 8192: Chunks(16, 3, 1)}
+_HOPPER_ROTATED_FORWARD = {6144: Chunks(8), 16384: Chunks(16)}
 
 
 def block() -> Block:
@@ -21,7 +22,8 @@ def block() -> Block:
 
 
 def _hopper_chunks(dim: int, backward: bool, rotates: bool) -> Chunks | None:
-    return for_width(_HOPPER_BACKWARD, dim) if backward and dim >= 3072 else None
+    tiles = _HOPPER_BACKWARD if backward else _HOPPER_ROTATED_FORWARD if rotates else {}
+    return for_width(tiles, dim) if dim >= 3072 else None
 
 
 row_chunks = table({HOPPER: _hopper_chunks}, default=lambda dim, backward, _: portable_chunks(dim, backward))

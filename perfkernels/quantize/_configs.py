@@ -1,4 +1,4 @@
-"""Launch settings of the quantizers. `python -m scripts.tuning quantize` finds Hopper's."""
+"""Launch settings of the quantizers. `python -m scripts.tuning quantize` and `rotation` find Hopper's."""
 
 from typing import NamedTuple
 
@@ -40,10 +40,33 @@ _HOPPER_ROWS_WITH_SUMS = {
     8192: RowTile(2, 16, 3, 1),
     16384: RowTile(1, 32, 3, 1),
 }
+# Rotating takes twice the instructions, so loads must be in flight while a row is computed.
+_HOPPER_ROTATED_ROWS = {
+    1024: RowTile(2, 2),
+    1536: RowTile(1, 1, 3, 8),
+    2048: RowTile(2, 4),
+    4096: RowTile(2, 4, 3, 2),
+    6144: RowTile(1, 4, 4, 2),
+    8192: RowTile(2, 16, 4, 1),
+    16384: RowTile(1, 16, 3, 1),
+}
+_HOPPER_ROTATED_ROWS_WITH_SUMS = {
+    1024: RowTile(2, 2, 4, 4),
+    1536: RowTile(1, 1, 3, 8),
+    2048: RowTile(2, 4, 4, 2),
+    4096: RowTile(2, 4, 3, 2),
+    6144: RowTile(1, 4, 3, 2),
+    8192: RowTile(1, 4, 4, 2),
+    16384: RowTile(1, 8, 4, 1),
+}
 
 
 def _hopper_row_tile(dim: int, sum_columns: bool, rotates: bool) -> RowTile | None:
-    return for_width(_HOPPER_ROWS_WITH_SUMS if sum_columns else _HOPPER_ROWS, dim) if dim > 512 else None
+    if rotates:
+        tiles = _HOPPER_ROTATED_ROWS_WITH_SUMS if sum_columns else _HOPPER_ROTATED_ROWS
+    else:
+        tiles = _HOPPER_ROWS_WITH_SUMS if sum_columns else _HOPPER_ROWS
+    return for_width(tiles, dim) if dim > 512 else None
 
 
 def _portable_row_tile(dim: int, sum_columns: bool, rotates: bool) -> RowTile:
@@ -53,7 +76,8 @@ def _portable_row_tile(dim: int, sum_columns: bool, rotates: bool) -> RowTile:
 
 
 def _hopper_joined_chunks(dim: int, rotates: bool) -> Chunks | None:
-    return for_width({1024: Chunks(2, 1, 8), 2048: Chunks(4, 4, 2)}, dim) if dim > 512 else None
+    narrow = Chunks(4, 3, 4) if rotates else Chunks(2, 1, 8)
+    return for_width({1024: narrow, 2048: Chunks(4, 4, 2)}, dim) if dim > 512 else None
 
 
 def _one_pass_columns_tile(itemsize: int) -> Tile:
@@ -82,4 +106,4 @@ def copy_tile(transpose: bool) -> Tile:
 
 
 def squares_tile() -> Tile:
-    return Tile(64, 256, 8)
+    return Tile(128, 64, 4)
