@@ -23,10 +23,10 @@ _DIMS = (1024, 1408, 2048)
 
 def searches() -> Iterator[Search]:
     blocks = [Block(32 * warps * each, warps) for warps in (4, 8) for each in (8, 16, 32)]
-    yield _search(
+    yield search(
         "gelu forward", "activation._configs.block", blocks, 4096, 4, lambda x, *_: activation.gelu(x, "none")
     )
-    yield _search(
+    yield search(
         "gelu backward",
         "activation._configs.block",
         blocks,
@@ -36,13 +36,13 @@ def searches() -> Iterator[Search]:
     )
     for dim in (4 * dim for dim in _DIMS):
         chooser = "activation._configs.row_chunks"
-        yield _search("fused forward", chooser, _chunks(dim, False), dim, 5, _fused_forward)
-        yield _search("fused backward", chooser, _chunks(dim, True), dim, 7, _fused_backward)
+        yield search("fused forward", chooser, chunks(dim, False), dim, 5, _fused_forward)
+        yield search("fused backward", chooser, chunks(dim, True), dim, 7, _fused_backward)
     for dim in _DIMS:
-        yield _search(
-            "joined", "quantize._configs.joined_chunks", _chunks(3 * dim, True), dim, 9, quantize_joined
+        yield search(
+            "joined", "quantize._configs.joined_chunks", chunks(3 * dim, True), dim, 9, quantize_joined
         )
-        yield _search(
+        yield search(
             "norm forward",
             "norm._configs.forward_tile",
             list(tiles(dim, True, False)),
@@ -50,7 +50,7 @@ def searches() -> Iterator[Search]:
             4,
             _norm_forward,
         )
-        yield _search(
+        yield search(
             "norm backward",
             "norm._configs.backward_tile",
             list(tiles(dim, True, True)),
@@ -77,7 +77,7 @@ def _norm_backward(x: Tensor, dy: Tensor, other: Tensor) -> object:
     return layer_norm_gradients(dy, x, stats, other[0], other[1], False)
 
 
-def _chunks(width: int, sum_columns: bool) -> list[Chunks]:
+def chunks(width: int, sum_columns: bool) -> list[Chunks]:
     found = []
     for warps in (2, 4, 8, 16, 32):
         if 8 <= width / (32 * warps) <= 64:
@@ -88,7 +88,7 @@ def _chunks(width: int, sum_columns: bool) -> list[Chunks]:
     return list(dict.fromkeys(found))
 
 
-def _search(
+def search(
     label: str,
     chooser: str,
     candidates: Sequence[Any],

@@ -19,11 +19,11 @@ def searches() -> Iterator[Search]:
     for sum_columns, dim in itertools.product((False, True), (1024, 1408, 2048, 4096, 5632, 8192, 16384)):
         run = functools.partial(_launch.quantize_rows, sum_columns=sum_columns)
         label = "rows and sums" if sum_columns else "rows"
-        yield _search(label, "row_tile", _row_tiles(dim, sum_columns), (32768, dim), 3, run)
+        yield search(label, "row_tile", _row_tiles(dim, sum_columns), (32768, dim), 3, run)
     for shape in ((16384, 4096), (4096, 1024)):
         for name, scope in (("global", GLOBAL), ("columns", COLUMNWISE)):
             tiles = _tiles((8, 16, 32), (64, 256, 1024), (1, 4, 8))
-            yield _search(
+            yield search(
                 f"absmax {name}",
                 "absmax_tile",
                 tiles,
@@ -32,14 +32,12 @@ def searches() -> Iterator[Search]:
                 functools.partial(_launch.absmax, scope=scope),
             )
         tiles = (Tile(rows, 64, 4) for rows in (128, 256, 512))
-        yield _search("columns", "columns_tile", tiles, shape, 3, _launch.quantize_columns)
+        yield search("columns", "columns_tile", tiles, shape, 3, _launch.quantize_columns)
         for name, transpose in (("plain", False), ("transposed", True)):
             tiles = (
                 _tiles((64, 128, 256), (64, 128), (1,)) if transpose else _tiles((4, 16), (256, 1024), (1,))
             )
-            yield _search(
-                f"codes {name}", "codes_tile", tiles, shape, 3, functools.partial(_codes, transpose)
-            )
+            yield search(f"codes {name}", "codes_tile", tiles, shape, 3, functools.partial(_codes, transpose))
 
 
 def _codes(transpose: bool, x: torch.Tensor) -> object:
@@ -68,7 +66,7 @@ def _tiles(*axes: tuple[int, ...]) -> Iterator[Tile]:
             yield Tile(rows, columns, warps, steps)
 
 
-def _search(
+def search(
     label: str,
     chooser: str,
     candidates: Iterator[Any],
