@@ -26,7 +26,8 @@ def hadamard(x):
 def load_factors(smoothing_ptr, columns, width, INVERSE: tl.constexpr):
     """What to multiply these columns by before `hadamard`."""
     smoothing = tl.load(smoothing_ptr + columns, columns < width, 1.0)
-    return (1 / BLOCK) / smoothing if INVERSE else smoothing
+    # rsqrt is one instruction, where a division takes several.
+    return tl.rsqrt(smoothing * smoothing) * (1 / BLOCK) if INVERSE else smoothing
 
 
 @triton.jit

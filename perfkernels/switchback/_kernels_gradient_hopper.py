@@ -18,7 +18,7 @@ from perfkernels._device.ring import (
 )
 from perfkernels.switchback._kernels import split_position, store_gradient
 
-_RESULT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 32]))
+_RESULT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 # 32 pairs of features by 128 tokens. A thread has four consecutive tokens, as in wgmma's left operand.
 _PAIRS = gl.constexpr(
     gl.DistributedLinearLayout(
