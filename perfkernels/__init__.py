@@ -5,8 +5,11 @@ import sys
 from perfkernels import nn
 from perfkernels._runtime.target import force_portable
 from perfkernels.activation.ops import gelu
+from perfkernels.integrations.discovery import register_with_libraries
 from perfkernels.linear_attention.ops import relu_linear_attention
 from perfkernels.models.conversion import convert
+from perfkernels.models.life_cycle import prepare_for_eval, restore
+from perfkernels.models.measurement import measure_error
 from perfkernels.norm.ops import fused_modulate, layer_norm, layer_norm_modulate
 from perfkernels.quantize.ops import (
     dequantize_rowwise,
@@ -29,14 +32,19 @@ __all__ = [
     "int8_matmul_rowwise_dequantize",
     "layer_norm",
     "layer_norm_modulate",
+    "measure_error",
     "nn",
+    "prepare_for_eval",
     "quantize_columnwise_and_transpose",
     "quantize_global",
     "quantize_global_transpose",
     "quantize_rowwise",
     "ragged_attention",
     "relu_linear_attention",
+    "restore",
 ]
+
+register_with_libraries()
 
 # Programs and pickles may name these modules where an earlier release had them.
 for _old, _new in {

@@ -4,8 +4,10 @@ import os
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from perfkernels._runtime import compat
+from perfkernels._runtime.compat import is_jit_tracing
 
 # Triton reads this once too, when a kernel is defined.
 INTERPRETER_IS_ON = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
@@ -18,11 +20,16 @@ def uses_triton(tensor: Tensor) -> bool:
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
-    """Whether torch.compile or a tensor subclass has to see the call as an operator."""
+    """Whether torch.compile, an exporter or a tensor subclass has to see the call as an operator."""
     for tensor in tensors:
         if type(tensor) not in PLAIN_TYPES:
             return True
-    return torch.compiler.is_compiling()
+    return is_compiling() or is_jit_tracing()
+
+
+def is_exporting_onnx() -> bool:
+    """torch's own test takes ten times as long where the answer is no."""
+    return compat.is_exporting() and torch.onnx.is_in_onnx_export()
 
 
 def launches_directly(*tensors: Tensor) -> bool:

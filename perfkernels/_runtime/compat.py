@@ -1,12 +1,16 @@
-"""Every use of a private or version-dependent part of torch and Triton. Look here first after an upgrade."""
+"""Every use of a private or version-dependent part of another library. Look here first after an upgrade."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nested._internal.nested_tensor import NestedTensor as JaggedTensor
+
+_Module = TypeVar("_Module", bound=nn.Module)
 
 # These take a tenth of the public functions' time. A CPU build of torch lacks them.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -14,6 +18,16 @@ current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 _TensorGuards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 # Other versions of Triton are launched through its public, slower path.
 _KNOWN_LAUNCHERS = ("3.6.", "3.7.")
+is_jit_tracing = torch._C._is_tracing
+# `FORWARD_AD[LEVEL]` is -1 outside forward-mode differentiation. Every op reads it, so it is no function.
+FORWARD_AD, LEVEL = vars(torch.autograd.forward_ad), "_current_level"
+
+
+def is_exporting() -> bool:
+    """Under torch.export or the older tracer. Some versions' public function says so under compile too."""
+    if torch.compiler.is_compiling():
+        return torch.compiler._is_exporting_flag
+    return is_jit_tracing()
 
 
 def layout_matcher(tensors: Sequence[Tensor | None]) -> Callable[..., bool] | None:
@@ -55,34 +69,132 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def accelerate_hook(module: nn.Module) -> Any:
+    """What a `device_map` attaches to a module, to move its inputs and load its weights. Otherwise None."""
+    return vars(module).get("_hf_hook")
+
+
+def innermost_forward(module: nn.Module) -> str:
+    """The attribute that runs the module, inside any hook of accelerate's."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def kept_in_fp32(model: Any) -> Iterable[str]:
+    """Patterns for the weights that transformers loads in fp32, though the model's dtype is narrower."""
+    return model._get_dtype_plan(model.dtype)
+
+
+def forget_quantizer(model: nn.Module) -> None:
+    """Removes the marks that transformers and diffusers leave on a model that they have loaded quantized."""
+    for name in ("hf_quantizer", "is_quantized", "quantization_method"):
+        vars(model).pop(name, None)
+    for module in model.modules():
+        getattr(vars(module).get("config"), "__dict__", {}).pop("_is_quantized", None)
+
+
+def replace_diffusers_config(model: Any, config: Any) -> None:
+    """Its public method can add a key, but not remove one."""
+    model._internal_dict = config
+
+
 def own_parameters(module: nn.Module) -> Iterable[Tensor | None]:
     return module._parameters.values()
 
 
-def has_buffer(module: nn.Module, name: str) -> bool:
-    return name in module._buffers
+def is_plain_parameter(tensor: Tensor) -> bool:
+    return type(tensor) is nn.Parameter or isinstance(tensor, FakeTensor)
+
+
+def twin(module: nn.Module, kind: type[_Module]) -> _Module:
+    """A module of another class, with the same parameters, buffers, children and attributes."""
+    result, tables = kind.__new__(kind), vars(nn.Module())
+    for name, value in vars(module).items():
+        if name not in ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl"):  # bound to `module`
+            vars(result)[name] = copy.copy(value) if name in tables else value
+    return result
+
+
+def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    """In place, so that hooks and whatever else refers to the module go on working."""
+    module.__class__ = kind
+    if "_old_forward" in vars(module):  # what accelerate's hook calls
+        vars(module)["_old_forward"] = kind.forward.__get__(module)
+
+
+def put_parameter_first(module: nn.Module, name: str) -> None:
+    """An optimizer's checkpoint knows parameters by their order."""
+    for other in [key for key in module._parameters if key != name]:
+        module._parameters[other] = module._parameters.pop(other)
 
 
 class QuantizedModule(nn.Module):
-    """For a module with a buffer of scales, whose checkpoints come in several forms."""
+    """For a module that holds either a `weight` or buffers of codes, and loads checkpoints of both forms."""
 
-    _scales_name: str
+    _fixed_dtype_buffers: tuple[str, ...]
 
-    def _adapt_state_dict(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """Called before loading, with torch's own copy of the `state_dict`."""
+    def _has_buffer(self, name: str) -> bool:
+        return name in self._buffers
+
+    def _parameter(self, name: str) -> Any:
+        """`getattr`, in a tenth of its time."""
+        parameters = self._parameters
+        return parameters[name] if name in parameters else getattr(self, name)
+
+    def _adapt_state_dict(self, state_dict: dict[str, Any], prefix: str) -> str | None:
+        """Called before loading, with torch's own copy of the `state_dict`. It may return a refusal."""
+
+    def _follow_cast(self, cast: Callable[[Tensor], Tensor]) -> None:
+        """Called before `.to()`, `.half()` or the like, with what that does to each tensor."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        self._adapt_state_dict(state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        if refusal := self._adapt_state_dict(state_dict, prefix):
+            args[-1].append(refusal)  # torch raises these together, with `strict=False` too
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.half()` must not round the scales, which would shift every output."""
-        before = self._buffers.get(self._scales_name)
+        self._follow_cast(fn)
+        before = {name: self._buffers.get(name) for name in self._fixed_dtype_buffers}
         super()._apply(fn, recurse)
-        after = self._buffers.get(self._scales_name)
-        if before is not None and after is not None and after.dtype != before.dtype and not before.is_meta:
-            self._buffers[self._scales_name] = before.to(after.device)
+        for name, old in before.items():
+            if old is not None and (new := self._buffers[name]) is not None and new.dtype != old.dtype:
+                self._buffers[name] = old.to(new.device)
         return self
+
+
+class ComputedTensor(Tensor):
+    """A tensor with no memory of its own. A subclass's `_compute` runs each operator on it."""
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    # transformers initializes every tensor that lacks this mark once it has loaded a checkpoint.
+    _is_hf_initialized = True
+
+    def __new__(cls, like: Tensor, device: torch.device, *_: Any) -> Self:
+        layout = like.shape, like.stride(), like.storage_offset()
+        return Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=device)
+
+    @classmethod
+    def _compute(cls, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return cls._compute(operator, args, kwargs or {})
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an operator modifies."""
+    return [
+        args[index] if index < len(args) else kwargs.get(parameter.name)
+        for index, parameter in enumerate(operator._schema.arguments)
+        if parameter.is_write
+    ]
+
+
+def map_tensors(function: Callable[[Any], Any], kind: type[Tensor], tree: Any) -> Any:
+    """Replaces the tensors of this kind within nested lists, tuples and dicts."""
+    return torch.utils._pytree.tree_map_only(kind, function, tree)
 
 
 def nested_sizes(x: Tensor) -> Tensor:

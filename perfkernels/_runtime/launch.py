@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from perfkernels._runtime import compat
+from perfkernels._runtime.backend import INTERPRETER_IS_ON
 
 _binaries: dict[tuple[Any, ...], dict[tuple[Any, ...], compat.DirectLaunch]] = defaultdict(dict)
 
@@ -113,6 +114,11 @@ class Launch:
             stream = compat.current_stream(device)
             known.run(self.programs, 1, 1, stream, *known.header, *addresses, *self.fixed_arguments)
             return
+        if INTERPRETER_IS_ON and torch.bfloat16 in key:
+            raise TypeError(
+                "Triton's interpreter gives wrong results in torch.bfloat16: use float16 or float32, or "
+                "unset TRITON_INTERPRET, so that CPU tensors run the reference"
+            )
         with torch.cuda.device_of(tensors[0]):
             binary = self.kernel[(self.programs,)](*self.arguments(tensors), **self.options)
         if aligned and device >= 0 and not known and (direct := compat.direct_launch(binary)):

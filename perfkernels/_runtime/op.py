@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from perfkernels._runtime import compat
-from perfkernels._runtime.autograd import first_order_only
+from perfkernels._runtime.autograd import first_order_only, refuse_tangents
 from perfkernels._runtime.backend import is_traced, uses_triton
+from perfkernels._runtime.compat import FORWARD_AD, LEVEL
 from perfkernels._runtime.plans import PlansByTensors
 
 Function = Callable[..., Any]
@@ -38,9 +39,9 @@ def define_op(
     """Registers the operator `perfkernels::NAME`, and returns the function that our code calls.
 
     That function runs the reference on a CPU or on empty tensors, the operator under torch.compile, and
-    otherwise the kernels directly, which skips torch's dispatcher. All the functions below take the
-    operator's arguments. They may return None for an output that was not asked for, which the operator
-    gives as an empty tensor.
+    otherwise the kernels directly, which skips torch's dispatcher. An ONNX export gets the reference. All the
+    functions below take the operator's arguments. They may return None for an output that was not asked for,
+    which the operator gives as an empty tensor.
 
     Args:
         schema: in torch's notation, with the tensors first, apart from those with a default. `Tensor(a!)`
@@ -79,6 +80,8 @@ def define_op(
     )
     custom_op.register_fake(lambda *arguments: _fill_absent(fake(*arguments), arguments[0]))
     run_with_autograd = gradient and _register_autograd(custom_op, gradient, len(parameters))
+    if not gradient and not mutated:
+        custom_op.register_autograd(_refuse_backward)
 
     def call(*arguments: Any) -> Any:
         tensors, settings = arguments[:count], arguments[count:]
@@ -90,6 +93,11 @@ def define_op(
                 arguments = check(*arguments)
                 tensors = arguments[:count]
             traced = is_traced(*tensors) or tensors[0].is_meta
+            if traced and compat.is_exporting():
+                if reference and traces_reference and torch.onnx.is_in_onnx_export():
+                    return reference(*arguments)
+                if not gradient:  # autograd would differentiate the reference's rounding, and get zeros
+                    return custom_op(*arguments)
             if reference and (traces_reference or not traced) and not _kernels_can_run(tensors):
                 return reference(*arguments)
             if traced:
@@ -100,6 +108,8 @@ def define_op(
                 plans.remember(tensors, settings, (run, arguments[count:]))
             for index in mutated:
                 torch.autograd.graph.increment_version(tensors[index])
+        if FORWARD_AD[LEVEL] >= 0:
+            refuse_tangents(name, tensors)
         if not run_with_autograd:
             return run(*arguments)
         if torch.is_grad_enabled():
@@ -133,6 +143,13 @@ def _fill_absent(outputs: Any, like: Tensor) -> Any:
     if not isinstance(outputs, tuple):
         return outputs
     return tuple(like.new_empty(0, dtype=torch.float32) if out is None else out for out in outputs)
+
+
+def _refuse_backward(*_: Any) -> None:
+    raise RuntimeError(
+        "this derivative of a perfkernels operator does not exist. torch.export drops the backward of int8 "
+        "and fused layers, so train the model itself, and export it afterwards"
+    )
 
 
 def _register_autograd(custom_op: Any, gradient: Gradient, parameters: int) -> Function:

@@ -1,1 +1,1 @@
-"""Adapters for other libraries. Each is imported by its own name, and its library is optional."""
+"""Adapters for other libraries, which are optional. `discovery.py` loads each when its library is in use."""

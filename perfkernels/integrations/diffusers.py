@@ -1,5 +1,6 @@
 """ReLU linear attention for the Sana models of Hugging Face diffusers."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from perfkernels._runtime.checks import check_eps, check_rank, check_tensor
 from perfkernels.linear_attention.layer import lite_mla
 from perfkernels.linear_attention.ops import WIDEST_HEAD, relu_linear_attention, runs_kernels
 from perfkernels.linear_attention.reference import clip
+from perfkernels.models.libraries import FUSED_LAYERS
+from perfkernels.nn.int8_layer import Int8Layer
 
 
 def use_linear_attention(model: nn.Module) -> int:
@@ -31,6 +34,12 @@ def use_linear_attention(model: nn.Module) -> int:
     ]
     for layer in layers:
         layer.set_processor(LinearAttnProcessor())
+    if any(isinstance(linear, Int8Layer) for layer in layers for linear in _fusable_layers(layer)):
+        warnings.warn(
+            "the attention's projections are int8, so they run apart from linear attention. To fuse them "
+            'with it, convert with exclude="attn1"',
+            stacklevel=2,
+        )
     return len(layers)
 
 
@@ -84,3 +93,13 @@ def _fuses(attn: Any, width: int) -> bool:
         and is_plain(dropout, nn.Dropout)
         and not (dropout.training and dropout.p > 0)
     )
+
+
+def _fusable_layers(attn: Any) -> list[nn.Module]:
+    ours = isinstance(getattr(attn, "processor", None), LinearAttnProcessor)
+    if not ours or attn.norm_q is not None or attn.norm_k is not None:
+        return []
+    return [attn.to_q, attn.to_k, attn.to_v, attn.to_out[0]]
+
+
+FUSED_LAYERS.append(_fusable_layers)

@@ -1,20 +1,22 @@
 """Swaps a model's layers for ours."""
 
-import re
+import warnings
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import nn
 
-from perfkernels._runtime.checks import FLOAT_DTYPES
-from perfkernels._runtime.compat import has_hooks
+from perfkernels.models import selection
+from perfkernels.models.changes import changing, check_model, int8_layers
+from perfkernels.models.libraries import FUSED_LAYERS, INT8_CLASSES
+from perfkernels.models.selection import Filter
+from perfkernels.models.swapping import check_swap_back, is_converted, swap, swap_back
 from perfkernels.nn.composite_mha import CompositeMHA
-from perfkernels.nn.switchback_linear import SwitchBackLinear
+from perfkernels.nn.int8_layer import Int8Layer, Options
 
 # Below this width, a step gains little from int8, and loses unless it has many thousands of rows.
 MIN_FEATURES = 1024
+_FILTERED = "filtered out by name"
 
 
 @dataclass
@@ -24,99 +26,121 @@ class Conversion:
     converted: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
     """With the reason for each."""
+    updated: list[str] = field(default_factory=list)
+    """Layers that were int8 already, and got other options."""
+    int8_share: float = 0.0
+    """The share of the model's weights that are in int8 layers, from 0 to 1."""
 
     def __str__(self) -> str:
+        updated = f"; gave {len(self.updated)} int8 layers other options" if self.updated else ""
         reasons = "".join(f"; left {count}: {why}" for why, count in Counter(self.left.values()).items())
         total = len(self.converted) + len(self.left)
-        return f"perfkernels converted {len(self.converted)} of {total} layers{reasons}"
+        return (
+            f"perfkernels converted {len(self.converted)} of {total} layers, and {self.int8_share:.0%} of "
+            f"the weights run in int8{updated}{reasons}"
+        )
 
 
 def convert(
     model: nn.Module,
-    include: str | Callable[[str], bool] | None = None,
-    exclude: str | Callable[[str], bool] | None = None,
+    include: Filter = None,
+    exclude: Filter = None,
     *,
     linear: bool = True,
     attention: bool = False,
     min_features: int = MIN_FEATURES,
     vector_wise_quantization: bool = False,
     mem_efficient: bool = False,
+    rotate: bool = False,
+    weight_gradient: str = "16-bit",
     verbose: bool = True,
 ) -> Conversion:
-    """Replace the `nn.Linear` layers of `model` by `SwitchBackLinear`, in place.
+    """Replace the linear layers of `model` by int8 ones with the options of `SwitchBackLinear`, in place.
 
     `attention=True` replaces `nn.MultiheadAttention` by `CompositeMHA` too, and `linear=False` only that.
 
     The new layers hold the same parameter objects, so dtypes, devices, tied weights, `requires_grad` and
     existing optimizers are unaffected. `include` and `exclude` are regular expressions searched for in a
-    module's name, or predicates of it. Linear layers under `min_features` inputs or outputs are left.
+    module's name, lists of names or of such expressions, or predicates of the name. Linear layers under
+    `min_features` inputs or outputs are left, and so are output heads unless `include` names them.
+
+    A second call gives its options to the layers that are int8 already, and returns those that it excludes
+    to floats.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(model, nn.Linear):
+    check_model(model)
+    if isinstance(model, tuple(INT8_CLASSES)):
         raise ValueError("model is itself a linear layer: use SwitchBackLinear.from_linear(model)")
     if attention and isinstance(model, nn.MultiheadAttention):
         raise ValueError("model is itself an attention layer: use CompositeMHA.from_torch(model)")
-    included, excluded = _matcher("include", include, True), _matcher("exclude", exclude, False)
-    kinds = (nn.Linear,) * bool(linear) + (nn.MultiheadAttention,) * bool(attention)
-    names: dict[Any, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, kinds) and not isinstance(module, (SwitchBackLinear, CompositeMHA)):
-            names.setdefault(module, []).append(name)
+    options = Options(vector_wise_quantization, mem_efficient, rotate, weight_gradient)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    included = selection.matcher("include", include, modules)
+    excluded = selection.matcher("exclude", exclude, modules)
+    kinds = tuple(INT8_CLASSES) * bool(linear) + (nn.MultiheadAttention,) * bool(attention)
+    heads = selection.output_heads(model) if include is None else set()
+    sharded, fused = selection.sharded_modules(model), _fused_layers(model)
 
     report = Conversion()
-    for old, aliases in names.items():
-        wanted = any(map(included, aliases)) and not any(map(excluded, aliases))
-        if reason := _reason_to_leave(old, min_features) if wanted else "filtered out by name":
-            report.left |= dict.fromkeys(aliases, reason)
-            continue
-        layer: nn.Module
-        if isinstance(old, nn.Linear):
-            layer = SwitchBackLinear.from_linear(
-                old, vector_wise_quantization=vector_wise_quantization, mem_efficient=mem_efficient
-            )
-        else:
-            layer = CompositeMHA.from_torch(old)
-        for name in aliases:
-            parent_name, _, attribute = name.rpartition(".")
-            parent = model.get_submodule(parent_name)
-            setattr(parent, attribute, layer)
-            if isinstance(parent, nn.TransformerEncoderLayer):
-                # Its fused inference path reads the weights and never calls the layers. This turns it off.
-                parent.activation_relu_or_gelu = 0
-        report.converted += aliases
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder) and any(
-            isinstance(m, SwitchBackLinear) for m in module.modules()
-        ):
-            module.use_nested_tensor = False  # SwitchBackLinear takes no nested tensors
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in modules.items():
+        if isinstance(module, kinds):
+            names.setdefault(module, []).append(name)
+        elif linear and selection.holds_experts(module, min_features):
+            report.left[name] = "it stacks its matrices in 3-D weights, which have no int8 form"
+
+    with changing(model):
+        for layer, aliases in names.items():
+            is_included = include is None or any(map(included, aliases))
+            is_excluded, reason = any(map(excluded, aliases)), None
+            if isinstance(layer, Int8Layer | CompositeMHA):
+                if is_excluded:
+                    check_swap_back(aliases[0], layer)
+                    swap_back(layer)
+                    reason = _FILTERED
+                elif is_included and isinstance(layer, Int8Layer) and _wants(layer, options):
+                    if layer.is_prepared and layer.options.form != options.form:
+                        reason = f"it is prepared, with {layer.options.form} codes: call restore(model) first"
+                    else:
+                        layer.options = options
+                        report.updated += aliases
+            elif is_excluded or not is_included:
+                reason = _FILTERED
+            elif layer in sharded:
+                reason = selection.SHARDED
+            elif not (reason := selection.reason_to_leave(layer, min_features)):
+                if layer in heads:
+                    reason = "an output head, which converts only if include names it"
+                else:
+                    swap(model, aliases, layer, options)
+                    report.converted += aliases
+            if reason:
+                report.left |= dict.fromkeys(aliases, reason)
+
+    if lost := [name for name in report.converted if modules[name] in fused]:
+        warnings.warn(
+            f"{len(lost)} layers, such as {lost[0]}, were fused with linear attention, and in int8 they run "
+            "apart from it. To keep the fusion, exclude them",
+            stacklevel=2,
+        )
+    report.int8_share = _int8_share(model)
     if verbose:
         print(report)
     return report
 
 
-def _matcher(name: str, given: str | Callable[[str], bool] | None, default: bool) -> Callable[[str], object]:
-    if given is None:
-        return lambda _: default
-    if callable(given):
-        return given
-    try:
-        return re.compile(given).search
-    except (re.error, TypeError) as error:
-        raise ValueError(f"{name} must be a regular expression or a function of a name: {error}") from error
+def _wants(layer: Int8Layer, options: Options) -> bool:
+    """A layer that was built with options of its own keeps them, unless the caller has chosen some."""
+    return layer.options != options and (is_converted(layer) or options != Options())
 
 
-def _reason_to_leave(layer: nn.Linear | nn.MultiheadAttention, min_features: int) -> str | None:
-    kind = nn.Linear if isinstance(layer, nn.Linear) else nn.MultiheadAttention
-    if type(layer) is not kind:
-        return f"a subclass of nn.{kind.__name__}, which may do more or never be called"
-    if has_hooks(layer):
-        return "it has hooks, which would be lost"
-    dtype = (layer if isinstance(layer, nn.Linear) else layer.out_proj).weight.dtype
-    if dtype not in FLOAT_DTYPES:
-        return f"its dtype is {dtype}"
-    if isinstance(layer, nn.MultiheadAttention):
-        return CompositeMHA.refusal(layer)
-    if min(layer.in_features, layer.out_features) < min_features:
-        return f"under {min_features} features, too small to gain"
-    return None
+def _fused_layers(model: nn.Module) -> set[nn.Module]:
+    return {layer for module in model.modules() for find in FUSED_LAYERS for layer in find(module)}
+
+
+def _int8_share(model: nn.Module) -> float:
+    layers = int8_layers(model).values()
+    prepared = sum(layer.in_features * layer.out_features for layer in layers if layer.is_prepared)
+    trainable = sum(weight.numel() for weight in {layer.weight for layer in layers if not layer.is_prepared})
+    lazy = nn.parameter.UninitializedParameter
+    total = prepared + sum(p.numel() for p in model.parameters() if not isinstance(p, lazy))
+    return (prepared + trainable) / max(total, 1)

@@ -1,6 +1,7 @@
 """The layouts that a batch of sequences comes in, each seen as packed rows with offsets."""
 
 import functools
+from collections.abc import Callable
 
 import numpy
 import torch
@@ -102,6 +103,15 @@ def as_batch(name: str, x: Tensor, batch_first: bool) -> Batch:
     if x.ndim not in (2, 3):
         raise ValueError(f"{name} must have 2 or 3 dimensions, but has shape {tuple(x.shape)}")
     return DenseBatch(x, batch_first)
+
+
+def map_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """A function of a matrix's rows, for a nested tensor of either layout."""
+    if isinstance(x, compat.JaggedTensor):
+        batch = JaggedBatch("x", x)
+        return compat.jagged_like(x, function(batch.rows), batch.differentiable)
+    strided = StridedBatch("x", x)
+    return torch.nested.as_nested_tensor(list(function(strided.rows).split(strided.offsets.diff().tolist())))
 
 
 def _longest(offsets: Tensor) -> int:

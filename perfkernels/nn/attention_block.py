@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from perfkernels._runtime.backend import is_plain
+from perfkernels._runtime.backend import is_exporting_onnx, is_plain
 from perfkernels._runtime.checks import FLOAT_DTYPES, check_rank, check_tensor
 from perfkernels.nn.layer_norm import LayerNorm
 from perfkernels.nn.switchback_linear import SwitchBackLinear
@@ -72,7 +72,8 @@ class AttentionBlock(nn.Module):
                 attn_mask if attn_mask.dtype == torch.bool else attn_mask.to(v.dtype), tokens
             )
         dropout = self.attn_drop if self.training else 0.0
-        if self.use_sdpa or attn_mask is not None or dropout or not tokens or by_head[3] > WIDEST_HEAD:
+        uses_sdpa = self.use_sdpa or attn_mask is not None or dropout or is_exporting_onnx()
+        if uses_sdpa or not tokens or by_head[3] > WIDEST_HEAD:
             attended = functional.scaled_dot_product_attention(q, k, v, attn_mask, dropout, scale=scale)
         else:
             attended = _own_attention(q, k, v, scale)

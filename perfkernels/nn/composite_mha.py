@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from perfkernels._runtime import compat
 from perfkernels._runtime.autocast import autocast_dtype
+from perfkernels._runtime.backend import is_exporting_onnx
 from perfkernels._runtime.checks import FLOAT_DTYPES, check_rank, check_tensor
 from perfkernels.nn._batches import Batch, DenseBatch, as_batch
 from perfkernels.nn._padded_attention import padded_attention
@@ -30,21 +32,17 @@ class CompositeMHA(nn.MultiheadAttention):
 
     @classmethod
     def from_torch(cls, mha: nn.MultiheadAttention) -> Self:
-        """A module that shares the parameters of `mha`."""
+        """A module that shares the parameters, buffers and attributes of `mha`."""
         if not isinstance(mha, nn.MultiheadAttention):
             raise TypeError(f"mha must be a torch.nn.MultiheadAttention, not {type(mha).__name__}")
         if reason := cls.refusal(mha):
             raise ValueError(reason)
-        options = {"kdim": mha.kdim, "vdim": mha.vdim, "batch_first": mha.batch_first, "device": "meta"}
-        module = cls(mha.embed_dim, mha.num_heads, mha.dropout, **options)
         for name in ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight", "in_proj_bias"):
-            if not isinstance(parameter := getattr(mha, name), nn.Parameter | None):
+            if not isinstance(getattr(mha, name), nn.Parameter | None):
                 raise ValueError(
                     f"mha.{name} is computed, by pruning or a parametrization: remove that first"
                 )
-            setattr(module, name, parameter)
-        module.out_proj, module.training = mha.out_proj, mha.training
-        return module
+        return compat.twin(mha, cls)
 
     @staticmethod
     def refusal(mha: nn.MultiheadAttention) -> str | None:
@@ -108,7 +106,8 @@ class CompositeMHA(nn.MultiheadAttention):
         causal: bool,
     ) -> Tensor:
         dropout, causal = self.dropout if self.training else 0.0, bool(causal)
-        if dropout or attn_mask is not None or (key_mask is not None and key_mask.requires_grad):
+        learns_mask = key_mask is not None and key_mask.requires_grad
+        if dropout or attn_mask is not None or learns_mask or is_exporting_onnx():
             qkv = self._project(queries, keys, values)
             y = padded_attention(*qkv, queries, keys, key_mask, attn_mask, causal, dropout).flatten(1)
         elif keys is queries:

@@ -11,17 +11,28 @@ from perfkernels.switchback.mlp import switchback_mlp
 class SwitchBackMLP(nn.Module):
     """`linear2(gelu(linear1(x)))`, with the activation quantized by the pass that computes it.
 
-    `mem_efficient` saves half as much for the backward: the input in int8, and no activation.
+    `mem_efficient` saves half as much for the backward: the input in int8, and no activation. `rotate` and
+    `weight_gradient` are those of `SwitchBackLinear`.
     """
 
     def __init__(
-        self, dim: int, hidden_dim: int, approximate: str = "tanh", mem_efficient: bool = False
+        self,
+        dim: int,
+        hidden_dim: int,
+        approximate: str = "tanh",
+        mem_efficient: bool = False,
+        rotate: bool = False,
+        weight_gradient: str = "16-bit",
     ) -> None:
         super().__init__()
         check_approximate(approximate)
         self.approximate = approximate
-        self.linear1 = SwitchBackLinear(dim, hidden_dim, mem_efficient=mem_efficient)
-        self.linear2 = SwitchBackLinear(hidden_dim, dim, mem_efficient=mem_efficient)
+        self.linear1, self.linear2 = (
+            SwitchBackLinear(
+                i, o, mem_efficient=mem_efficient, rotate=rotate, weight_gradient=weight_gradient
+            )
+            for i, o in ((dim, hidden_dim), (hidden_dim, dim))
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         if is_plain(self.linear1, SwitchBackLinear) and is_plain(self.linear2, SwitchBackLinear):

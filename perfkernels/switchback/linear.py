@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfkernels._runtime.autograd import first_order_only
+from perfkernels._runtime.autograd import apply, first_order_only
 from perfkernels.quantize.ops import quantize_rows
 from perfkernels.switchback import steps
 from perfkernels.switchback.steps import BIAS, WEIGHT, Layer, Rows
 
 
 def switchback_linear(x: Tensor, layer: Layer) -> Tensor:
-    out = _SwitchBack.apply(steps.as_rows(x, layer), steps.output_dtype(x, layer), *layer)
+    out = apply(_SwitchBack, steps.as_rows(x, layer), steps.output_dtype(x, layer), *layer)
     return out.view(*x.shape[:-1], layer.weight.shape[0])
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from perfkernels._device.host import WIDEST_QUANTIZED_ROW
 from perfkernels._runtime import compat
-from perfkernels._runtime.autograd import first_order_only
+from perfkernels._runtime.autograd import apply, first_order_only
 from perfkernels._runtime.backend import is_traced, launches_directly
 from perfkernels.activation import ops as gelu
 from perfkernels.activation.reference import codes_within
@@ -30,7 +30,7 @@ def switchback_mlp(x: Tensor, first: Layer, second: Layer, approximate: str) -> 
             f"but linear1 gives {first.weight.shape[0]} on {x.device}"
         )
     keep = torch.is_grad_enabled() and second.weight.requires_grad and not second.mem_efficient
-    out = _Mlp.apply(rows, steps.output_dtype(x, first), approximate, keep, *first, *second)
+    out = apply(_Mlp, rows, steps.output_dtype(x, first), approximate, keep, *first, *second)
     return out.view(*x.shape[:-1], second.weight.shape[0])
 
 
@@ -97,7 +97,9 @@ class _Mlp(torch.autograd.Function):
         dx = dweight1 = dweight2 = None
 
         quantize_dy = dy, wants2[BIAS], steps.output_smoothing(second)
-        quantized = quantize_rows(*quantize_dy) if steps.uses_gradient_codes(second) else (None, None, None)
+        quantized: Any = (
+            quantize_rows(*quantize_dy) if steps.uses_gradient_codes(second) else (None, None, None)
+        )
         if wants2[WEIGHT]:
             if second.mem_efficient:
                 activation = _recompute_activation(hidden, approximate, second)

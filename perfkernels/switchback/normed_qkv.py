@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perfkernels._runtime.autograd import first_order_only
+from perfkernels._runtime.autograd import apply, first_order_only
 from perfkernels.norm.ops import check_layer_norm, layer_norm_gradients, layer_norm_quantize
 from perfkernels.quantize.ops import quantize_joined
 from perfkernels.switchback import steps
@@ -22,7 +22,7 @@ def normed_qkv(
     """Three matrices, which are views of one."""
     rows = steps.as_rows(x, layer)
     check_layer_norm(x, norm_weight, norm_bias, eps)
-    return _NormedQkv.apply(rows, norm_weight, norm_bias, float(eps), steps.output_dtype(x, layer), *layer)
+    return apply(_NormedQkv, rows, norm_weight, norm_bias, float(eps), steps.output_dtype(x, layer), *layer)
 
 
 class _NormedQkv(torch.autograd.Function):

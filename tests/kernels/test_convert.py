@@ -19,7 +19,7 @@ def test_parameters_are_shared_and_ties_and_flags_kept(capsys):
     shared.bias.requires_grad_(False)
     model.half().eval()
     parameters, keys = list(model.parameters()), list(model.state_dict())
-    report = convert(model, min_features=32, mem_efficient=True)
+    report = convert(model, ".", min_features=32, mem_efficient=True)
     assert report.converted == ["a", "b", "head"] and "converted 3 of 3" in capsys.readouterr().out
     assert model.a is model.b and type(model.a) is SwitchBackLinear and model.a.mem_efficient
     assert model.head.weight is model.embed.weight and not model.a.training and not model.a.bias.requires_grad

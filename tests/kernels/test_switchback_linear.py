@@ -124,11 +124,11 @@ def test_only_the_wanted_gradients_no_bias_and_no_rows():
 
 @forms
 def test_prepare_for_eval(form):
-    layer, x, dy = make(**form), randn(6, 48), randn(6, 40)
+    layer, x, dy = make(**form).eval(), randn(6, 48), randn(6, 40)
     y, dx, _, db = run(layer, x, dy)
     for _ in range(2):
         layer.prepare_for_eval()
-    assert set(layer.state_dict()) == {"bias", "W_int8", "state_W"} and not hasattr(layer, "weight")
+    assert set(layer.state_dict()) == {"bias", "W_int8", "state_W"} and layer.weight.shape == (40, 48)
     frozen = run(layer, x, dy)
     assert torch.equal(frozen[0], y) and distance(frozen[1], dx) < 0.015 and torch.equal(frozen[2], db)
     state = layer.state_W.clone()
@@ -136,6 +136,7 @@ def test_prepare_for_eval(form):
 
 
 @forms
+@pytest.mark.filterwarnings("ignore:.*prepared for eval")
 def test_state_dicts_exchange(form):
     plain, layer, x = nn.Linear(48, 40, device=DEVICE), make(**form), randn(6, 48)
     layer.load_state_dict(plain.state_dict())
@@ -160,7 +161,11 @@ def test_state_dicts_exchange(form):
     [("Global", (False, False)), ("GlobalMemEfficient", (False, True)), ("Vectorwise", (True, False))],
 )
 def test_bitsandbytes_names(name, flags):
-    layer = getattr(perfkernels.nn, f"SwitchBackLinear{name}")(8, 4, bias=False)
+    kind = getattr(perfkernels.nn, f"SwitchBackLinear{name}")
+    layer = kind(8, 4, bias=False)
+    assert isinstance(layer, kind) and not isinstance(nn.Linear(8, 4), kind)
+    assert not isinstance(SwitchBackLinear(8, 4, vector_wise_quantization=not flags[0]), kind)
+    assert isinstance(SwitchBackLinear(8, 4), kind) == (name == "Global")
     assert (layer.vector_wise_quantization, layer.mem_efficient) == flags and isinstance(layer, nn.Linear)
 
 
