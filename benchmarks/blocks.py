@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.switchback import emulated_linear
+from benchmarks.emulation import emulated_linear
 from perftrack import Cost, KernelBenchmark, Shape, compiled, grid, median_times, require
 from perftrack.suite import Row, Workload
 

@@ -1,5 +1,6 @@
 """Int8 matmuls with fused dequantization, and the SwitchBack linear layer."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from benchmarks.emulation import emulated_linear
 from benchmarks.quantize import quantize
 from perftrack import Cost, KernelBenchmark, Shape, compiled, median_times, require
 from perftrack.suite import Row
@@ -17,6 +19,14 @@ _LARGE: list[dict[str, Any]] = [
     {"rows": 32768, "dim_in": dim_in, "dim_out": dim_out}
     for dim_in, dim_out in ((1024, 4096), (4096, 1024), (2048, 8192), (4096, 16384))
 ]
+# In the order of `emulated_linear`'s options.
+_FORMS: dict[str, dict[str, Any]] = {
+    "global": {},
+    "vectorwise": {"vector_wise_quantization": True},
+    "mem_efficient": {"mem_efficient": True},
+    "rotate": {"rotate": True},
+    "8-bit": {"weight_gradient": "8-bit"},
+}
 
 
 class MatmulRowwise(KernelBenchmark):
@@ -118,25 +128,20 @@ class Linear(KernelBenchmark):
     shapes = [
         Shape(**_SMALL, form="global", small=True, launch_bound=True),
         *(Shape(**sizes, form="global") for sizes in _LARGE),
-        *(Shape(**_LARGE[0], form=form) for form in ("vectorwise", "mem_efficient")),
+        *(Shape(**_LARGE[0], form=form) for form in ("vectorwise", "mem_efficient", "rotate+8-bit")),
+        *(Shape(**sizes, form=form) for form in ("rotate", "8-bit") for sizes in _LARGE),
     ]
 
     def inputs(self, rows: int, dim_in: int, dim_out: int, form: str) -> tuple[Tensor, ...]:
-        self.vector_wise, self.mem_efficient = form == "vectorwise", form == "mem_efficient"
-        if not (self.vector_wise or self.mem_efficient or form == "global"):
-            raise ValueError(f"form must be global, vectorwise or mem_efficient, not {form}")
         parameters = self.randn(dim_out, dim_in) / dim_in**0.5, self.randn(dim_out)
         return self.randn(rows, dim_in, grad=True), *map(torch.nn.Parameter, parameters)
 
     def kernel(self) -> Callable[..., Any]:
-        _, weight, bias = self.arguments
-        options = {"vector_wise_quantization": self.vector_wise, "mem_efficient": self.mem_efficient}
-        layer = require("perfkernels.nn", "SwitchBackLinear")(*weight.shape[::-1], device="meta", **options)
-        layer.weight, layer.bias = weight, bias
-        return lambda x, *_: layer(x)
+        return self._layer(self.shape["form"])
 
     def reference(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return emulated_linear(x, weight, bias, self.vector_wise, self.mem_efficient)
+        names = self.shape["form"].split("+")
+        return emulated_linear(x, weight, bias, *(name in names for name in list(_FORMS)[1:]))
 
     def exact(self, *arguments: Tensor) -> Tensor:
         return linear(*arguments)
@@ -144,33 +149,28 @@ class Linear(KernelBenchmark):
     def peers(self) -> Mapping[str, Callable[..., Any]]:
         return {"eager": linear, "compiled": compiled(self.exact)}
 
+    def limits(self) -> Mapping[str, Callable[..., Any]]:
+        return {"default": self._layer("global")} if self.shape["form"] == "rotate" else {}
+
+    def _layer(self, form: str) -> Callable[..., Any]:
+        layer = int8_layer(self.arguments[1], self.arguments[2], form)
+        return lambda x, *_: layer(x)
+
     def cost(self, rows: int, dim_in: int, dim_out: int, form: str) -> tuple[Cost, Cost]:
         flops, size = 2 * rows * dim_in * dim_out, self.dtype.itemsize
         x, weight, y = size * rows * dim_in, size * dim_in * dim_out, size * rows * dim_out
         return Cost(flops, x + weight + y, "int8"), Cost(2 * flops, y + 2 * x + 2 * weight, "int8")
 
 
-def emulated_linear(
-    x: Tensor, weight: Tensor, bias: Tensor, vector_wise: bool = False, mem_efficient: bool = False
-) -> Tensor:
-    return _Emulation.apply(x, weight, vector_wise, mem_efficient) + bias
-
-
-def _rounded(x: Tensor, axes: int | tuple[int, int]) -> Tensor:
-    absmax = x.abs().amax(axes, keepdim=True)
-    return (127 * x).div_(absmax).round_().mul_(absmax / 127)
-
-
-class _Emulation(torch.autograd.Function):
-    """SwitchBack's roundings, with everything else exact."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, vector_wise: bool, mem_efficient: bool) -> Tensor:
-        rounded = _rounded(x, 1)
-        ctx.save_for_backward(rounded if mem_efficient else x, _rounded(weight, 0 if vector_wise else (0, 1)))
-        return rounded @ _rounded(weight, 1 if vector_wise else (0, 1)).t()
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        return _rounded(dy, 1) @ weight, dy.t() @ x, None, None
+def int8_layer(weight: Tensor, bias: Tensor | None, form: str) -> Any:
+    """`form` is one of `_FORMS`, or several joined by +."""
+    kind, options = require("perfkernels.nn", "SwitchBackLinear"), dict[str, Any]()
+    for name in form.split("+"):
+        if name not in _FORMS:
+            raise ValueError(f"form must be one of {', '.join(_FORMS)}, or several joined by +, not {form}")
+        options |= _FORMS[name]
+    if missing := options.keys() - inspect.signature(kind).parameters.keys():
+        raise NotImplementedError(f"this commit's layer has no {missing.pop()}")
+    layer = kind(*weight.shape[::-1], device="meta", **options)
+    layer.weight, layer.bias = weight, bias
+    return layer

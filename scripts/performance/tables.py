@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
 from perftrack.errors import PerftrackError
-from perftrack.store.sidefile import Series
 from perftrack.store.results import Result
+from perftrack.store.sidefile import Series
 from perftrack.text import quantity
 from scripts.performance.targets import FLOOR, INT8_LAYERS, INT8_MATMULS, RIVALS, STRONGEST, TARGETS, Target
 
@@ -139,7 +139,7 @@ def _rivals(stored: Result, target: Target) -> str:
     """The strongest peer can differ between shapes. An int8 layer's rival is named with its precision."""
     found = [stored.details.series[name] for name in _series_of(stored, target)]
     names = dict.fromkeys(_rival_name(series, target.rival) for series in found) or [target.rival]
-    precision = " in fp16" * target.benchmark.startswith(INT8_LAYERS)
+    precision = " in fp16" * (target.benchmark.startswith(INT8_LAYERS) and target.rival != "default")
     return ", or ".join(RIVALS[name] for name in names) + precision
 
 

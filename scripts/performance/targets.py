@@ -36,6 +36,10 @@ TARGETS = (
     Target("Int8 matmul", "switchback.MatmulRowwise.time_forward", _LARGE, "cublas", 1.6, 1.85, True),
     Target("`SwitchBackLinear` step", "switchback.Linear.time_step", "=32768 .*=global", "eager", 1.2, 1.35,
            True),
+    Target("The same, with `rotate=True`", "switchback.Linear.time_step", "=rotate$", "default", 0.952, 1.0,
+           True),
+    Target('The same, with `weight_gradient="8-bit"`', "switchback.Linear.time_step", "=8-bit", "eager", 1.55,
+           1.75, True),
     Target("`quantize_rowwise`", "quantize.QuantizeRowwise.time_forward", _LARGE, "copy_of_input", 1.25,
            1.33),
     Target("`quantize_columnwise_and_transpose`", "quantize.QuantizeColumnwiseTranspose.time_forward",
@@ -60,6 +64,7 @@ INT8_LAYERS = ("switchback.Linear.", "blocks.")
 
 RIVALS = {
     FLOOR: "a copy of the same bytes",
+    "default": "the default recipe",
     "eager": "eager torch",
     "compiled": "`torch.compile`",
     "cublas": "fp16 cuBLAS",

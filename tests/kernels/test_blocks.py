@@ -11,7 +11,7 @@ from torch import distributed, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.switchback import emulated_linear
+from benchmarks.emulation import emulated_linear
 from perfkernels._runtime import backend
 from perfkernels._runtime.plans import clear_plans
 from perfkernels.nn import AttentionBlock, SwitchBackLinear, SwitchBackMLP
