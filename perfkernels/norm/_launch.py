@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from perfkernels._device.host import empty_rows
+from perfkernels._device.host import ROTATION_BLOCK, empty_rows
 from perfkernels._runtime.compat import new_empty
-from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, reciprocal
+from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, dense, reciprocal
 from perfkernels._runtime.plans import plan_cache
 from perfkernels._runtime.target import target_of
 from perfkernels.norm import _configs
@@ -53,12 +53,12 @@ def _plan_forward(
             x, scale, shift = copy(x, scale, shift)
         y = new_empty(x, shape, dtype)
         if not (stats_shape and (training or statistics)):
-            without_stats(x, scale, shift, y, None, None)
+            without_stats(x, scale, shift, y, None, None, None)
             return y, None
         stats = new_empty(x, stats_shape, torch.float32)
         if statistics:
             statistics(x, stats)
-        with_stats(x, scale, shift, y, stats, None)
+        with_stats(x, scale, shift, y, stats, None, None)
         return y, stats
 
     return run
@@ -69,17 +69,17 @@ plan_modulate = functools.partial(_plan_forward, False)
 
 
 def layer_norm_quantize(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, smoothing: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For a matrix: the codes, the state and the stats."""
-    if x.shape[1] > _configs.WIDEST_ROW:
+    if x.shape[1] > _configs.WIDEST_ROW or (smoothing is not None and x.shape[1] < ROTATION_BLOCK):
         arguments = x, weight, bias, eps, torch.float32
         y, stats = plan_layer_norm(*arguments)(*arguments, True)
-        return *quantize_rows(y, False)[:2], stats
+        return *quantize_rows(y, False, smoothing)[:2], stats
     rows = [_rows_of(tensor, x, True) for tensor in (x, weight, bias)]
     launch, copy = _forward_launches(x.device, x.shape[1], True, eps, *rows)[0], _copier(rows)
-    (codes, state), stats = empty_rows(x), empty_stats(x, True)
-    launch(*(copy(x, weight, bias) if copy else (x, weight, bias)), codes, stats, state)
+    (codes, state), stats = empty_rows(x, smoothing), empty_stats(x, True)
+    launch(*(copy(x, weight, bias) if copy else (x, weight, bias)), codes, stats, state, dense(smoothing))
     return codes, state, stats
 
 

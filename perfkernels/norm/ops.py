@@ -118,10 +118,14 @@ _layer_norm_backward = define_op(
     ),
 )
 layer_norm_quantize = define_op(
-    "layer_norm_quantize(Tensor x, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)",
+    "layer_norm_quantize(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor? smoothing=None)"
+    " -> (Tensor, Tensor, Tensor)",
     launch=_launch.layer_norm_quantize,
     reference=reference.layer_norm_quantize,
-    fake=lambda x, *_: (*empty_rows(x), _launch.empty_stats(x, True)),
+    fake=lambda x, weight, bias, eps, smoothing=None: (
+        *empty_rows(x, smoothing),
+        _launch.empty_stats(x, True),
+    ),
 )
 _modulate = define_op(
     "modulate(Tensor x, Tensor scale, Tensor shift, float? eps, ScalarType out_dtype) -> (Tensor, Tensor)",

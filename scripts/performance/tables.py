@@ -139,7 +139,7 @@ def _rivals(stored: Result, target: Target) -> str:
     """The strongest peer can differ between shapes. An int8 layer's rival is named with its precision."""
     found = [stored.details.series[name] for name in _series_of(stored, target)]
     names = dict.fromkeys(_rival_name(series, target.rival) for series in found) or [target.rival]
-    precision = " in fp16" * target.benchmark.startswith(INT8_LAYERS)
+    precision = " in fp16" * (target.benchmark.startswith(INT8_LAYERS) and target.rival != "default")
     return ", or ".join(RIVALS[name] for name in names) + precision
 
 
