@@ -84,6 +84,16 @@ def kept_in_fp32(model: Any) -> Iterable[str]:
     return model._get_dtype_plan(model.dtype)
 
 
+def save_own_keys(model: nn.Module, is_on: bool) -> None:
+    """transformers saves some models with their layers joined or split, as they came. Scales cannot be."""
+    attributes = vars(model)
+    if is_on:
+        attributes.setdefault("_float_conversions", attributes.get("_weight_conversions"))
+        attributes["_weight_conversions"] = []
+    elif "_float_conversions" in attributes:
+        attributes["_weight_conversions"] = attributes.pop("_float_conversions")
+
+
 def forget_quantizer(model: nn.Module) -> None:
     """Removes the marks that transformers and diffusers leave on a model that they have loaded quantized."""
     for name in ("hf_quantizer", "is_quantized", "quantization_method"):
@@ -111,6 +121,9 @@ def twin(module: nn.Module, kind: type[_Module]) -> _Module:
     for name, value in vars(module).items():
         if name not in ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl"):  # bound to `module`
             vars(result)[name] = copy.copy(value) if name in tables else value
+    for key, hook in module._load_state_dict_pre_hooks.items():
+        if getattr(hook, "with_module", False):  # these refer to their module weakly
+            result._load_state_dict_pre_hooks[key] = type(hook)(hook.hook, result)  # type: ignore
     return result
 
 

@@ -28,6 +28,10 @@ class Int8Config(QuantizationConfigMixin):
         record.check_format(fields)
         self.__dict__.update(fields)
 
+    def get(self, name: str, default: Any = None) -> Any:
+        """`from_pretrained(..., config=model.config)` takes this for a dict."""
+        return getattr(self, name, default)
+
 
 @register_quantizer(record.METHOD)
 class Int8Quantizer(HfQuantizer):
@@ -90,9 +94,11 @@ def _record(whole: nn.Module) -> None:
         if found:
             _own_config(model).quantization_config = Int8Config(**found)
             _set_guard(model.config, True)
+            compat.save_own_keys(model, True)
         elif method == record.METHOD:
             del _own_config(model).quantization_config
             _set_guard(model.config, False)
+            compat.save_own_keys(model, False)
             compat.forget_quantizer(model)
 
 

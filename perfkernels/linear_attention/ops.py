@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from perfkernels._runtime.autocast import autocast
-from perfkernels._runtime.backend import uses_triton
+from perfkernels._runtime.backend import is_exporting_onnx, uses_triton
 from perfkernels._runtime.checks import check_eps, check_rank, check_tensor
 from perfkernels._runtime.op import Gradient, Op, define_op
 from perfkernels.linear_attention import _launch, reference
@@ -47,7 +47,7 @@ def packed_attention(qkv: Tensor, eps: float) -> Tensor:
 
 
 def runs_kernels(tensor: Tensor) -> bool:
-    return uses_triton(tensor) and not torch.onnx.is_in_onnx_export() and tensor.numel() > 0
+    return uses_triton(tensor) and not is_exporting_onnx() and tensor.numel() > 0
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -64,7 +64,7 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, eps: float) -> Tensor:
-    return (_reference if torch.onnx.is_in_onnx_export() else _attention)(q, k, v, eps)
+    return (_reference if is_exporting_onnx() else _attention)(q, k, v, eps)
 
 
 def _reference(q: Tensor, k: Tensor, v: Tensor, eps: float) -> Tensor:

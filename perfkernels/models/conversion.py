@@ -16,7 +16,6 @@ from perfkernels.nn.int8_layer import Int8Layer, Options
 
 # Below this width, a step gains little from int8, and loses unless it has many thousands of rows.
 MIN_FEATURES = 1024
-_FILTERED = "filtered out by name"
 
 
 @dataclass
@@ -28,16 +27,19 @@ class Conversion:
     """With the reason for each."""
     updated: list[str] = field(default_factory=list)
     """Layers that were int8 already, and got other options."""
+    unchanged: list[str] = field(default_factory=list)
+    """Layers that were ours already, and stay as they are."""
     int8_share: float = 0.0
     """The share of the model's weights that are in int8 layers, from 0 to 1."""
 
     def __str__(self) -> str:
-        updated = f"; gave {len(self.updated)} int8 layers other options" if self.updated else ""
-        reasons = "".join(f"; left {count}: {why}" for why, count in Counter(self.left.values()).items())
-        total = len(self.converted) + len(self.left)
+        notes = [f"{len(self.unchanged)} were converted already"] * bool(self.unchanged)
+        notes += [f"{len(self.updated)} got other options"] * bool(self.updated)
+        notes += [f"left {count}: {why}" for why, count in Counter(self.left.values()).items()]
+        total = sum(map(len, (self.converted, self.left, self.updated, self.unchanged)))
         return (
             f"perfkernels converted {len(self.converted)} of {total} layers, and {self.int8_share:.0%} of "
-            f"the weights run in int8{updated}{reasons}"
+            f"the weights run in int8{''.join(f'; {note}' for note in notes)}"
         )
 
 
@@ -91,30 +93,20 @@ def convert(
     with changing(model):
         for layer, aliases in names.items():
             is_included = include is None or any(map(included, aliases))
-            is_excluded, reason = any(map(excluded, aliases)), None
-            if isinstance(layer, Int8Layer | CompositeMHA):
-                if is_excluded:
-                    check_swap_back(aliases[0], layer)
-                    swap_back(layer)
-                    reason = _FILTERED
-                elif is_included and isinstance(layer, Int8Layer) and _wants(layer, options):
-                    if layer.is_prepared and layer.options.form != options.form:
-                        reason = f"it is prepared, with {layer.options.form} codes: call restore(model) first"
-                    else:
-                        layer.options = options
-                        report.updated += aliases
-            elif is_excluded or not is_included:
-                reason = _FILTERED
-            elif layer in sharded:
-                reason = selection.SHARDED
-            elif not (reason := selection.reason_to_leave(layer, min_features)):
-                if layer in heads:
-                    reason = "an output head, which converts only if include names it"
-                else:
-                    swap(model, aliases, layer, options)
-                    report.converted += aliases
-            if reason:
+            is_excluded, is_ours = any(map(excluded, aliases)), isinstance(layer, Int8Layer | CompositeMHA)
+            if is_ours and not is_excluded:
+                _update(report, layer, aliases, options if is_included else None)
+                continue
+            if is_ours:
+                check_swap_back(aliases[0], layer)
+                swap_back(layer)
+            if is_excluded or not is_included:
+                report.left |= dict.fromkeys(aliases, "filtered out by name")
+            elif reason := selection.reason_to_leave(layer, min_features, layer in sharded, layer in heads):
                 report.left |= dict.fromkeys(aliases, reason)
+            else:
+                swap(model, aliases, layer, options)
+                report.converted += aliases
 
     if lost := [name for name in report.converted if modules[name] in fused]:
         warnings.warn(
@@ -128,9 +120,18 @@ def convert(
     return report
 
 
-def _wants(layer: Int8Layer, options: Options) -> bool:
+def _update(report: Conversion, layer: nn.Module, names: list[str], options: Options | None) -> None:
     """A layer that was built with options of its own keeps them, unless the caller has chosen some."""
-    return layer.options != options and (is_converted(layer) or options != Options())
+    if options == Options() and not is_converted(layer):
+        options = None
+    if not isinstance(layer, Int8Layer) or options is None or options == layer.options:
+        report.unchanged += names
+    elif layer.is_prepared and layer.options.form != options.form:
+        reason = f"it is prepared, with {layer.options.form} codes: call restore(model) first"
+        report.left |= dict.fromkeys(names, reason)
+    else:
+        layer.options = options
+        report.updated += names
 
 
 def _fused_layers(model: nn.Module) -> set[nn.Module]:

@@ -18,7 +18,6 @@ from perfkernels.nn.int8_layer import BUFFERS, Int8Layer, Options
 
 Filter = str | Iterable[str] | Callable[[str], bool] | None
 
-SHARDED = "it is sharded: convert before fully_shard, and keep tensor-parallel layers in floats"
 _HEAD_NAMES = ("lm_head", "head", "classifier", "score", "embed_out", "qa_outputs")
 _OUR_NAMES = (*BUFFERS, *dataclasses.asdict(Options()), "options")
 
@@ -99,7 +98,9 @@ def holds_experts(module: nn.Module, min_features: int) -> bool:
     )
 
 
-def reason_to_leave(layer: nn.Module, min_features: int) -> str | None:
+def reason_to_leave(layer: nn.Module, min_features: int, is_sharded: bool, is_head: bool) -> str | None:
+    if is_sharded:
+        return "it is sharded: convert before fully_shard, and keep tensor-parallel layers in floats"
     kind = next(kind for kind in (*INT8_CLASSES, nn.MultiheadAttention) if isinstance(layer, kind))
     if type(layer) is not kind:
         return f"a subclass of {kind.__name__}, which may do more or never be called"
@@ -108,8 +109,8 @@ def reason_to_leave(layer: nn.Module, min_features: int) -> str | None:
         return "it has hooks: convert first, and add them afterwards"
     if not compat.is_plain_parameter(weight):
         return (
-            f"its weight is a {type(weight).__name__}, which another library manages: convert a model that "
-            "is not yet quantized or wrapped"
+            f"its weight has the type {type(weight).__name__}, which another library manages: convert a "
+            "model that is not yet quantized or wrapped"
         )
     if weight.dtype not in FLOAT_DTYPES:
         return f"its dtype is {weight.dtype}: cast it to float32, float16 or bfloat16"
@@ -117,6 +118,8 @@ def reason_to_leave(layer: nn.Module, min_features: int) -> str | None:
         return CompositeMHA.refusal(layer)
     if min(sizes(layer)) < min_features:
         return f"under {min_features} features, too small to gain"
+    if is_head:
+        return "an output head, which converts only if include names it"
     if taken := [name for name in _OUR_NAMES if hasattr(layer, name)]:
         return f"it has an attribute {taken[0]}, which the int8 layer needs: rename that"
     return None

@@ -70,7 +70,7 @@ class CompositeMHA(nn.MultiheadAttention):
         if need_weights:
             raise ValueError("need_weights=True is not supported: the attention weights are never formed")
         queries = self._batch("query", query, self.embed_dim)
-        if key is query and value is query and self.in_proj_weight is not None:
+        if key is query and value is query and self.kdim == self.vdim == self.embed_dim:
             keys = values = queries
         else:
             keys = self._batch("key", key, self.kdim)

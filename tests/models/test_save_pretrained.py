@@ -54,6 +54,13 @@ def test_modules_that_are_kept_in_fp32(tmp_path):
     assert_same(reloaded(model, tmp_path / "int8"), model)
 
 
+def test_a_model_whose_checkpoints_join_its_layers(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model("nomic_bert", vocab_size=48, **sizes)
+    model = prepared(transformers.AutoModel.from_config(config).to(DEVICE), rotate=True)
+    assert_same(reloaded(model, tmp_path, config=model.config), model)
+
+
 def test_layers_that_were_prepared_one_by_one(tmp_path):
     model = converted(language_model("llama"), include=".")
     for layer in int8_layers(model):

@@ -87,6 +87,13 @@ def test_a_layer_keeps_its_own_buffers_parameters_and_attributes(build):
     assert type(model[0]) is type(old) and set(vars(model[0])) == before
 
 
+def test_a_layer_keeps_its_loading_hooks():
+    model, calls = mlp(), []
+    model[0].register_load_state_dict_pre_hook(lambda module, *_: calls.append(module))
+    converted(model).load_state_dict(model.state_dict())
+    assert calls == [model[0]]
+
+
 def test_filters_take_lists_and_warn_of_what_matches_nothing():
     def eleven():
         return nn.Sequential(*(nn.Linear(16, 16) for _ in range(11)))
@@ -108,7 +115,9 @@ def test_filters_take_lists_and_warn_of_what_matches_nothing():
 def test_a_second_call_applies_its_options_and_its_exclusions():
     model, options = converted(mlp()), {"rotate": True, "weight_gradient": "8-bit"}
     weight = model[2].weight
-    assert convert(model, **options).updated == ["0", "2"] and convert(model, **options).updated == []
+    assert convert(model, **options).updated == ["0", "2"] and "2 were converted already" in str(
+        convert(model, **options)
+    )
     assert model[0].rotate and model[0].weight_gradient == "8-bit"
     assert convert(model, "0").updated == ["0"] and model[2].rotate and not model[0].rotate
     assert list(convert(model, exclude=["2"]).left) == ["2"]
