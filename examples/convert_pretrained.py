@@ -10,13 +10,18 @@ import argparse
 import copy
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import perfkernels
 
-FORMS = {"global": False, "vector-wise": True}
+FORMS: dict[str, dict[str, Any]] = {
+    "global": {},
+    "vector-wise": {"vector_wise_quantization": True},
+    "rotated": {"rotate": True},
+}
 
 
 def main() -> None:
@@ -43,10 +48,10 @@ def main() -> None:
         return torch.cat([model(**batch.to(device)).logits.argmax(-1) for batch in encoded])
 
     expected = predictions(original)
-    for form, vector_wise in FORMS.items():
+    for form, settings in FORMS.items():
         model = copy.deepcopy(original)
         # This model is too narrow to gain speed; the question here is accuracy.
-        perfkernels.convert(model, min_features=768, vector_wise_quantization=vector_wise)
+        perfkernels.convert(model, min_features=768, **settings)
         agreeing = int((predictions(model) == expected).sum())
         print(f"{form}: {agreeing} of {len(passages)} predictions agree ({agreeing / len(passages):.1%})")
 
