@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from perfkernels._runtime.autocast import autocast
-from perfkernels._runtime.backend import uses_triton
+from perfkernels._runtime.backend import is_exporting_onnx, uses_triton
 from perfkernels._runtime.checks import check_eps, check_rank, check_tensor
 from perfkernels._runtime.op import Gradient, Op, define_op
 from perfkernels.linear_attention import _launch, reference
@@ -31,7 +31,7 @@ def relu_linear_attention(q: Tensor, k: Tensor, v: Tensor, eps: float = 1e-8) ->
     for name, tensor in (("k", k), ("v", v)):
         if tensor.dtype != q.dtype:
             raise TypeError(f"{name} is {tensor.dtype}, but q is {q.dtype}, and autocast is off")
-    attend: Op = _reference if torch.onnx.is_in_onnx_export() else _attention
+    attend: Op = _reference if is_exporting_onnx() else _attention
     if q.ndim == 4:
         return attend(q, k, v, float(eps))
     batch = math.prod(q.shape[:-3])
@@ -47,7 +47,7 @@ def packed_attention(qkv: Tensor, eps: float) -> Tensor:
 
 
 def runs_kernels(tensor: Tensor) -> bool:
-    return uses_triton(tensor) and not torch.onnx.is_in_onnx_export() and tensor.numel() > 0
+    return uses_triton(tensor) and not is_exporting_onnx() and tensor.numel() > 0
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
