@@ -45,6 +45,7 @@ def _operands(x: Tensor, weight: Tensor, vector_wise: bool, rotate: bool) -> tup
     if not rotate:
         return *_rounded_rows(x, None), _rounded(weight, 1 if vector_wise else (0, 1))
     factors = (weight.square().mean(0) / weight.square().mean()).sqrt().clamp(min=1 / 16)
+    factors *= factors.new_tensor([(-1) ** (0x78887888 >> place % 32 & 1) for place in range(len(factors))])
     return *_rounded_rows(x, factors), _rounded_rows(weight, 1 / factors)[0]
 
 

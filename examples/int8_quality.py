@@ -37,18 +37,21 @@ def load_model(name: str) -> tuple[Any, str]:
 
 
 def make_batch(name: str, kind: str, text: str) -> dict[str, Tensor]:
-    """A masked model predicts every seventh token, and an encoder-decoder the second half from the first."""
+    """A masked model predicts every seventh token. So does an encoder-decoder, through T5's sentinels."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     if len(tokens) < SEQUENCES * LENGTH:
         raise SystemExit(f"The text has {len(tokens)} tokens, and {SEQUENCES * LENGTH} are needed.")
     ids = torch.tensor(tokens[: SEQUENCES * LENGTH]).view(SEQUENCES, LENGTH)
-    if kind == "encoder-decoder":
-        return {"input_ids": ids[:, : LENGTH // 2], "labels": ids[:, LENGTH // 2 :].contiguous()}
     if kind == "causal":
         return {"input_ids": ids, "labels": ids}
-    ids[:, 0], ids[:, -1] = tokenizer.cls_token_id, tokenizer.sep_token_id
     masked = torch.arange(LENGTH) % 7 == 2
+    if kind == "encoder-decoder":
+        names = [f"<extra_id_{number}>" for number in range(int(masked.sum()))]
+        sentinels = torch.tensor(tokenizer.convert_tokens_to_ids(names)).expand(SEQUENCES, -1)
+        labels = torch.stack((sentinels, ids[:, masked]), 2).flatten(1)
+        return {"input_ids": ids.masked_scatter(masked, sentinels), "labels": labels}
+    ids[:, 0], ids[:, -1] = tokenizer.cls_token_id, tokenizer.sep_token_id
     return {
         "input_ids": ids.masked_fill(masked, tokenizer.mask_token_id),
         "labels": ids.masked_fill(~masked, -100),

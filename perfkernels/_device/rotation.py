@@ -26,8 +26,10 @@ def hadamard(x):
 def load_factors(smoothing_ptr, columns, width, INVERSE: tl.constexpr):
     """What to multiply these columns by before `hadamard`."""
     smoothing = tl.load(smoothing_ptr + columns, columns < width, 1.0)
-    # rsqrt is one instruction, where a division takes several.
-    return tl.rsqrt(smoothing * smoothing) * (1 / BLOCK) if INVERSE else smoothing
+    if INVERSE:  # rsqrt is one instruction, where a division takes several
+        root = tl.rsqrt(smoothing * smoothing)
+        smoothing *= root * root * (1 / BLOCK)
+    return smoothing
 
 
 @triton.jit

@@ -44,6 +44,21 @@ def new_empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tenso
     return like.new_empty(shape, dtype=dtype)
 
 
+def allocator(like: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
+    """`new_empty` for a plan, with all worked out but whether the device is the current one."""
+    shape, index = tuple(like.shape), like.get_device()
+    slow = functools.partial(torch.empty, shape, dtype=dtype, device=like.device)
+    if not like.is_cuda or _fills_new_tensors():
+        return slow
+    strides = _strides(shape)
+    return lambda: _empty_cuda(shape, strides, dtype) if current_device() == index else slow()
+
+
+def linear_into(out: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """All of one dtype, since autocast does not apply. It records no gradient."""
+    nn.functional.linear(rows, weight, bias, out=out)  # type: ignore[call-arg]
+
+
 def layout_matcher(tensors: Sequence[Tensor | None]) -> Callable[..., bool] | None:
     """Tests in C++ whether other tensors have the types, devices, dtypes, shapes and strides of these."""
     present = [tensor for tensor in tensors if tensor is not None]

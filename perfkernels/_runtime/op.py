@@ -116,7 +116,8 @@ def define_op(
             for tensor in tensors:
                 if tensor is not None and tensor.requires_grad:
                     return run_with_autograd(run, *arguments)
-        return _result(run(*arguments, False))
+        outputs = run(*arguments, False)
+        return outputs[0] if type(outputs) is tuple else outputs  # `_result`, without the call's time
 
     assert not (plan and mutated), "a reused plan would not tell autograd of the change"
     return call

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from perfkernels._device.host import add_partial_sums
+from perfkernels._runtime.compat import linear_into
 from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, dense, unit_stride
-from perfkernels._runtime.linear import linear_into
 from perfkernels._runtime.plans import plan_cache
 from perfkernels._runtime.target import target_of
 from perfkernels.linear_attention import _configs, _launch

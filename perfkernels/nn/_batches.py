@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from perfkernels._runtime import compat
-from perfkernels._runtime.linear import linear_into
 
 
 class Batch:
@@ -69,7 +68,7 @@ class StridedBatch(Batch):
         if not tracked and x.dtype == rows.dtype == weight.dtype:
             # torch takes 1 µs for each sequence to view a buffer as nested, and 4 µs in all to allocate one.
             result = torch.empty_like(x)
-            linear_into(_rows_of(result, *rows.shape), rows, weight, bias)
+            compat.linear_into(_rows_of(result, *rows.shape), rows, weight, bias)
             return result
         return compat.nested_like(x, linear(rows, weight, bias).view(-1))
 

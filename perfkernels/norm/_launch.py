@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from perfkernels._device.host import ROTATION_BLOCK, empty_rows
-from perfkernels._runtime.compat import new_empty
+from perfkernels._runtime.compat import allocator, new_empty
 from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, dense, reciprocal
 from perfkernels._runtime.plans import plan_cache
 from perfkernels._runtime.target import target_of
@@ -45,13 +45,13 @@ def _plan_forward(
     rows = [_rows_of(tensor, x, affine) for tensor in (x, scale, shift)]
     launch, statistics = _forward_launches(x.device, x.shape[-1], affine, eps, *rows)
     with_stats, without_stats = launch.for_one_signature(), launch.for_one_signature()
-    copy, shape = _copier(rows), tuple(x.shape)
+    copy, empty_y = _copier(rows), allocator(x, dtype)
     stats_shape = None if eps is None else (rows[0].tokens, 2) if affine else (*rows[0][:2], 2)
 
     def run(x: Tensor, scale: Any, shift: Any, _eps: Any, _dtype: Any, training: bool) -> tuple[Any, ...]:
         if copy:
             x, scale, shift = copy(x, scale, shift)
-        y = new_empty(x, shape, dtype)
+        y = empty_y()
         if not (stats_shape and (training or statistics)):
             without_stats(x, scale, shift, y, None, None, None)
             return y, None

@@ -40,7 +40,7 @@ def modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float | None, out_dty
     """With an `eps`, each row of `x` is first brought to zero mean and unit variance."""
     x, scale, shift = (tensor.reshape(broadcast_shape(tensor, x)).float() for tensor in (x, scale, shift))
     if eps is not None:
-        x = torch.nn.functional.layer_norm(x, x.shape[-1:], eps=eps)
+        x = torch.nn.functional.layer_norm(x, [int(x.shape[-1])], eps=eps)
     return _affine(x, 1 + scale, shift, out_dtype)
 
 

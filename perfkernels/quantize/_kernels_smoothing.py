@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 
 from perfkernels._device.sums import sum_rows
+from perfkernels.quantize import reference
+
+SIGN_BITS = tl.constexpr(reference.SIGN_BITS)
 
 
 @triton.jit(do_not_specialize=["stride"])
@@ -36,7 +39,8 @@ def _store_factors(
     sums = sum_rows(partials_ptr, PARTS, index, COUNT, COUNT, 64)
     usable = (total > 0) & (total < float("inf"))
     factors = tl.maximum(tl.sqrt(sums / tl.where(usable, total, 1.0) * COUNT), LEAST)
-    tl.store(out_ptr + index, tl.where(usable, factors, 1.0), index < COUNT)
+    signs = 1 - 2 * ((SIGN_BITS >> (index % 32)) & 1)
+    tl.store(out_ptr + index, tl.where(usable, factors, 1.0) * signs, index < COUNT)
 
 
 @triton.jit

@@ -16,15 +16,21 @@ from perfkernels._device.host import ROTATION_BLOCK
 GLOBAL, ROWWISE, COLUMNWISE = 0, 1, 2
 # A smaller factor would magnify the rounding errors in the 8-bit gradient of a weight's near-zero columns.
 LEAST_SMOOTHING = 1 / 16
+# Bit i negates the factor at place i of each block. The rotation then spreads a row's mean over half of the
+# block, where it would otherwise gather in the first value.
+SIGN_BITS = 0x78887888
 # Transposed codes are padded so that their rows start on 16 bytes.
 WEIGHTED_ROW_ALIGN = 16
 
 
 def smoothing(weight: Tensor) -> Tensor:
-    """The RMS of each column of the weight and then of each row, relative to that of the whole."""
+    """The RMS of each column of the weight and then of each row, relative to the whole's, with signs."""
     squares = weight.float().square()
     factors = (torch.cat((squares.mean(0), squares.mean(1))) / squares.mean()).sqrt()
-    return torch.where(factors.isfinite().all(), factors.clamp(min=LEAST_SMOOTHING), 1.0)
+    signs = weight.new_tensor([1 - 2 * (SIGN_BITS >> place & 1) for place in range(ROTATION_BLOCK)])
+    places = torch.cat([torch.arange(size, device=weight.device) for size in weight.shape[::-1]])
+    factors = torch.where(factors.isfinite().all(), factors.clamp(min=LEAST_SMOOTHING), 1.0)
+    return factors * signs[places % ROTATION_BLOCK]
 
 
 def rotate(x: Tensor, smoothing: Tensor, inverse: bool = False) -> Tensor:

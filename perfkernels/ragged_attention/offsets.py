@@ -45,7 +45,7 @@ def on_device(
     """The offsets, on the device of `rows`. Those on a GPU are checked only if the caller can `wait`."""
     if not offsets.is_cpu and (not wait or torch.cuda.is_current_stream_capturing()):
         return offsets.contiguous()
-    values = offsets.cpu().numpy()
+    values = (offsets if offsets.is_cpu else offsets.cpu()).numpy()
     host = _read(names[0], values.tobytes(), values.dtype)
     if host.values[-1] != rows.shape[0]:
         raise ValueError(f"{names[0]} must end at the token count, {rows.shape[0]}, not at {host.values[-1]}")

@@ -67,6 +67,7 @@ def test_without_a_weight_or_a_bias(dim):
 
 def test_outside_deterministic_mode_outputs_are_allocated_another_way():
     torch.use_deterministic_algorithms(False)
+    clear_plans()
     inputs = operands(2, 3, 40)
     check(inputs)
     y = layer_norm(*inputs)

@@ -38,6 +38,10 @@ def factors(size):
     return torch.rand(size, device=DEVICE) + 0.5
 
 
+def signed_factors(size):
+    return factors(size) * randn(size).sign()
+
+
 def distance(actual, expected):
     return ((actual.double() - expected).norm() / expected.double().norm()).item()
 
@@ -58,7 +62,7 @@ def run(module, x, dy, call=None):
 
 @pytest.mark.parametrize("width", [1, 45, 64])
 def test_rotating_both_operands_keeps_their_product(width):
-    a, b, smoothing = randn(3, width), randn(5, width), factors(width)
+    a, b, smoothing = randn(3, width), randn(5, width), signed_factors(width)
     rotated = reference.rotate(a, smoothing), reference.rotate(b, smoothing, True)
     assert distance(rotated[0] @ rotated[1].t(), a.double() @ b.double().t()) < 1e-5
     assert distance(ops.unrotate(rotated[0], None, smoothing, False, False, a.dtype), a) < 1e-5
@@ -71,7 +75,14 @@ def test_smoothing(shape):
     weight[:, 2] = 0
     torch.testing.assert_close(ops.smoothing_of(weight), reference.smoothing(weight))
     assert ops.smoothing_of(weight)[2] == 1 / 16
-    assert ops.smoothing_of(weight * 0).eq(1).all() and reference.smoothing(weight * 0).eq(1).all()
+    assert (
+        ops.smoothing_of(weight * 0).abs().eq(1).all() and reference.smoothing(weight * 0).abs().eq(1).all()
+    )
+
+
+def test_a_mean_does_not_gather_in_one_value():
+    ones = torch.ones(1, 64, device=DEVICE)
+    assert reference.rotate(ones, ops.smoothing_of(ones)[:64]).abs().max() == 8  # and not 32
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -79,7 +90,7 @@ def test_smoothing(shape):
     "shape", [(5, 7), (9, 600), *on_gpu((700, 1408), (700, 4096), (300, 16384), (70, 18950))]
 )
 def test_rotated_rows(shape, dtype):
-    x, smoothing = randn(*shape, dtype=dtype), factors(shape[1])
+    x, smoothing = randn(*shape, dtype=dtype), signed_factors(shape[1])
     for arguments in ((x, True, smoothing), (x.t().contiguous().t(), False, smoothing, True)):
         assert_same_codes(ops.quantize_rows(*arguments), reference.quantize_rows(*arguments))
 
