@@ -1,7 +1,8 @@
-"""Read-only queries of the NVIDIA driver. They return None where NVML cannot tell."""
+"""Read-only queries of the NVIDIA driver. Each says where NVML cannot tell."""
 
 import contextlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import pynvml
@@ -21,6 +22,8 @@ class CardState:
     utilization_percent: int
     processes: int
     throttled_by: tuple[str, ...]
+    unchecked: tuple[str, ...] = ()
+    """Which of "utilization", "processes" and "throttling" NVML cannot tell. Those read as idle."""
 
 
 @dataclass(frozen=True)
@@ -63,16 +66,21 @@ def driver_version() -> str | None:
     return None
 
 
-def card_state(uuid: str) -> CardState | None:
-    with contextlib.suppress(pynvml.NVMLError):
-        card = _handle(uuid)
-        reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)
-        return CardState(
-            utilization_percent=pynvml.nvmlDeviceGetUtilizationRates(card).gpu,
-            processes=len(pynvml.nvmlDeviceGetComputeRunningProcesses(card)),
-            throttled_by=tuple(name for bit, name in _THROTTLE_REASONS.items() if reasons & bit),
-        )
-    return None
+def card_state(uuid: str) -> CardState:
+    unchecked = []
+
+    def ask(topic: str, query: Callable[[object], int]) -> int:
+        try:
+            return query(_handle(uuid))
+        except pynvml.NVMLError:
+            unchecked.append(topic)
+            return 0
+
+    utilization = ask("utilization", lambda card: pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
+    processes = ask("processes", lambda card: len(pynvml.nvmlDeviceGetComputeRunningProcesses(card)))
+    reasons = ask("throttling", pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
+    throttled_by = tuple(name for bit, name in _THROTTLE_REASONS.items() if reasons & bit)
+    return CardState(utilization, processes, throttled_by, tuple(unchecked))
 
 
 def card_users(uuid: str) -> list[CardUser] | None:
