@@ -1,21 +1,24 @@
 """The `perftrack` command line. Commands import what they need, so that `--help` is quick."""
 
+import contextlib
 import functools
-import os
 import sys
-import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from perftrack.commands.progress import messages
+from perftrack.commands.stopping import NOT_JUDGED, exit_on_error, one_line
 from perftrack.errors import PerftrackError
 from perftrack.files import write_atomic
 from perftrack.project.project import Project
 
-FAILED, NOT_JUDGED, INTERRUPTED = 1, 2, 130
+if TYPE_CHECKING:
+    from perftrack.judge.verdict import Outcome
+
+FAILED = 1
 
 app = typer.Typer(
     help="Airspeed Velocity for GPUs.",
@@ -28,6 +31,11 @@ ConfigOption = Annotated[Path | None, typer.Option("--config", help="asv.conf.js
 PatternsOption = Annotated[
     list[str] | None, typer.Option("--bench", "-b", metavar="REGEX", help="Only the series that match.")
 ]
+ThresholdOption = Annotated[
+    float | None, typer.Option(metavar="PERCENT", min=0, help="Default: 2 on a GPU, 15 on a CPU.")
+]
+MarkdownOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the outcome as Markdown.")]
+JsonOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the outcome as JSON.")]
 
 
 def _command(function: Callable[..., bool | None]) -> None:
@@ -35,18 +43,10 @@ def _command(function: Callable[..., bool | None]) -> None:
 
     @functools.wraps(function)
     def run(**options: object) -> None:
-        try:
-            status = 0 if function(**options) in (None, True) else FAILED
-        except PerftrackError as error:
-            messages.print(f"perftrack: {error}")
-            status = NOT_JUDGED
-        except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            status = NOT_JUDGED
-        except Exception:
-            traceback.print_exc()
-            status = NOT_JUDGED
-        sys.exit(status)
+        with exit_on_error():
+            passed = function(**options) in (None, True)
+            sys.stdout.flush()
+        sys.exit(0 if passed else FAILED)
 
     app.command()(run)
 
@@ -56,6 +56,32 @@ def _project(config: Path | None) -> Project:
     for warning in project.file.warnings():
         messages.print(f"perftrack: {warning}")
     return project
+
+
+def _announce(
+    judge: Callable[[], "Outcome"], markdown: Path | None, json: Path | None, only_changed: bool = False
+) -> bool:
+    """Print an outcome and write its files. If there is none they say so, or an old pass would stay."""
+    from perftrack.report import verdicts
+
+    def write(markdown_text: str, json_text: str) -> None:
+        for path, text in ((markdown, markdown_text), (json, json_text)):
+            if path is not None:
+                write_atomic(path, text)
+
+    try:
+        outcome = judge()
+    except (Exception, KeyboardInterrupt) as error:
+        with contextlib.suppress(PerftrackError):  # the first error is the one to report
+            write(verdicts.unjudged_markdown(one_line(error)), verdicts.unjudged_json(one_line(error)))
+        raise
+    try:
+        print(verdicts.as_text(outcome, only_changed), flush=True)
+    finally:
+        write(verdicts.as_markdown(outcome), verdicts.as_json(outcome))
+    if outcome.result == "not judged":
+        sys.exit(NOT_JUDGED)
+    return outcome.passed
 
 
 @_command
@@ -93,33 +119,44 @@ def gate(
     base: Annotated[str | None, typer.Argument(help="Default: the merge base with the main branch.")] = None,
     head: Annotated[str | None, typer.Argument(help="Default: the working tree.")] = None,
     patterns: PatternsOption = None,
-    threshold: Annotated[
-        float | None, typer.Option(metavar="PERCENT", min=0, help="Default: 2 on a GPU, 15 on a CPU.")
-    ] = None,
-    markdown: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the outcome as Markdown.")
-    ] = None,
-    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the outcome as JSON.")] = None,
+    threshold: ThresholdOption = None,
+    markdown: MarkdownOption = None,
+    json: JsonOption = None,
     config: ConfigOption = None,
 ) -> bool:
     """Say whether a change may merge. Exit 0: it passed. 1: it is worse. 2: the gate could not judge."""
     from perftrack.commands.gate.run import run_gate
-    from perftrack.report import verdicts
 
-    def write(markdown_text: str, json_text: str) -> None:
-        for path, text in ((markdown, markdown_text), (json, json_text)):
-            if path is not None:
-                write_atomic(path, text)
+    fraction = threshold and threshold / 100
+    return _announce(lambda: run_gate(_project(config), base, head, patterns or [], fraction), markdown, json)
 
-    try:
-        fraction = None if threshold is None else threshold / 100
-        outcome = run_gate(_project(config), base, head, patterns or [], fraction)
-    except PerftrackError as error:
-        write(verdicts.unjudged_markdown(str(error)), verdicts.unjudged_json(str(error)))
-        raise
-    print(verdicts.as_text(outcome))
-    write(verdicts.as_markdown(outcome), verdicts.as_json(outcome))
-    return outcome.passed
+
+@_command
+def compare(
+    base: Annotated[str, typer.Argument(metavar="A")],
+    head: Annotated[str, typer.Argument(metavar="B")],
+    patterns: PatternsOption = None,
+    machine: Annotated[
+        str | None, typer.Option("--machine", "-m", help="Default: one that has both, this one if it does.")
+    ] = None,
+    threshold: ThresholdOption = None,
+    only_changed: Annotated[
+        bool, typer.Option("--only-changed", help="Count unchanged and new series, without listing them.")
+    ] = False,
+    markdown: MarkdownOption = None,
+    json: JsonOption = None,
+    config: ConfigOption = None,
+) -> bool:
+    """Judge two measured commits from stored results. It exits as the gate does."""
+    from perftrack.judge.commits import StoredResults, compare_commits
+    from perftrack.judge.stored import Rules
+
+    def judge() -> "Outcome":
+        project, rules = _project(config), Rules(threshold and threshold / 100)
+        results = StoredResults(project.repository, project.results_dir, machine)
+        return compare_commits(results, project.folder, base, head, patterns or [], rules)
+
+    return _announce(judge, markdown, json, only_changed)
 
 
 @_command
@@ -173,9 +210,9 @@ def sweep(
 
     try:
         return run_sweep(_project(config), commits, patterns or [], address, retry_failed)
-    except KeyboardInterrupt:
-        messages.print("Stopped. Finished commits are saved, and the same command resumes.")
-        sys.exit(INTERRUPTED)
+    except KeyboardInterrupt as stop:
+        stop.add_note("Finished commits are saved, and the same command resumes.")
+        raise
 
 
 @_command

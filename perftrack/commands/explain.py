@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from perftrack.errors import PerftrackError
 from perftrack.judge.causes import kernel_changes, platform_changes
+from perftrack.judge.commits import StoredResults
 from perftrack.judge.kinds import NOTABLE_CHANGE
 from perftrack.project.project import Project
 from perftrack.store.benchmarks import benchmarks_of, check_patterns, load_suite, matches
-from perftrack.store.results import Result, load, result_paths
+from perftrack.store.columns import value_problem
+from perftrack.store.results import Result
 from perftrack.text import quantity
 
 
@@ -16,24 +18,13 @@ def explain_commits(
     project: Project, first: str, second: str, patterns: Sequence[str], machine: str | None
 ) -> Iterator[str]:
     check_patterns(patterns)
-    sides = []
-    for revision in (first, second):
-        paths = result_paths(project.results_dir, project.repository.resolve(revision), machine)
-        found = [load(path) for path in paths]
-        if not found:
-            where = f" on {machine}" if machine else ""
-            raise PerftrackError(f"{revision} has no results{where}. Measure it with: asv run '{revision}^!'")
-        sides.append({(stored.machine, stored.header["env_name"]): stored for stored in found})
-    shared = sorted(sides[0].keys() & sides[1].keys())
-    if not shared:
-        raise PerftrackError(f"No machine has results for both {first} and {second} in the same environment.")
+    pairs = StoredResults(project.repository, project.results_dir, machine).pairs(first, second)
     units = {benchmark.name: benchmark.unit for benchmark in benchmarks_of(load_suite(project.results_dir))}
-    for key in shared:
-        before, after = sides[0][key], sides[1][key]
+    for before, after in pairs:
         names = [name for name in after.values if name in before.values and matches(name, patterns)]
         if not names:
             raise PerftrackError("No series that both commits have is selected.")
-        yield f"{first} → {second} on {', '.join(key)}"
+        yield f"{first} → {second} on {after.machine}, {after.header['env_name']}"
         lines = [line for name in sorted(names) for line in _explain_series(name, before, after, units)]
         yield from lines or [f"  The kernels are the same, and no value moved by over {NOTABLE_CHANGE:.0%}."]
 
@@ -43,7 +34,7 @@ def _explain_series(name: str, before: Result, after: Result, units: dict[str, s
     if before.version(benchmark) != after.version(benchmark):
         yield f"  {name}: not comparable, since the benchmark's version changed"
         return
-    old, new = before.values[name], after.values[name]
+    old, new = (None if value_problem(side.values[name]) else side.values[name] for side in (before, after))
     texts = [_value_text(value, units.get(benchmark, "")) for value in (old, new)]
     was, now = before.details.series.get(name), after.details.series.get(name)
     causes = kernel_changes(was.kernels, now.kernels) if was and now else []

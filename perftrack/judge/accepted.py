@@ -1,9 +1,11 @@
 """The committed file that lets an intended regression through."""
 
 import fnmatch
+import os
 import re
+import tempfile
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 from perftrack.errors import PerftrackError
 from perftrack.files import read_text
 from perftrack.judge.verdict import FAILING, Comparison
+from perftrack.project.git import Repository
 
 FILE_NAME = "perftrack-accepted.toml"
 FORMAT = 1
@@ -23,22 +26,65 @@ class Acceptance:
     reason: str
     up_to_percent: float | None = None
 
-    def covers(self, comparison: Comparison) -> bool:
+    def matches(self, name: str) -> bool:
         pattern = self.series.replace("[", "[[]")  # brackets occur in parameters
-        if not any(
-            fnmatch.fnmatchcase(n, pattern) for n in (comparison.name, comparison.name.partition("(")[0])
-        ):
-            return False
-        ratio = comparison.ratio
-        return self.up_to_percent is None or (
-            ratio is not None and ratio.value <= 1 + self.up_to_percent / 100
-        )
+        return any(fnmatch.fnmatchcase(part, pattern) for part in (name, name.partition("(")[0]))
+
+    def covers(self, comparison: Comparison) -> bool:
+        ratio, limit = comparison.ratio, self.up_to_percent
+        within = limit is None or (ratio is not None and 1 - limit / 100 <= ratio.value <= 1 + limit / 100)
+        return within and self.matches(comparison.name)
 
 
-def apply(acceptances: Iterable[Acceptance], comparisons: Iterable[Comparison]) -> None:
+def apply(acceptances: Sequence[Acceptance], comparisons: Iterable[Comparison]) -> None:
     for comparison in comparisons:
         if comparison.verdict in FAILING:
             comparison.accepted = next((a.reason for a in acceptances if a.covers(comparison)), None)
+
+
+def apply_new(
+    base: Sequence[Acceptance], head: Sequence[Acceptance], rows: Sequence[Comparison], names: Collection[str]
+) -> list[str]:
+    """Apply the entries that head adds, and name the idle ones. `names` has unselected series too.
+
+    An entry of the base was meant for an earlier change, and must not hide a later one, even once edited.
+    """
+    new, gone, notices = list(head), list(base), []
+    for entry in base:
+        if entry in new:
+            new.remove(entry)
+            gone.remove(entry)
+    for old in gone:
+        alike = [e for e in new if e.series == old.series] or [e for e in new if e.reason == old.reason]
+        for entry in alike[:1]:
+            new.remove(entry)
+            notices.append(
+                f"{FILE_NAME}: '{entry.series}' is an edit of an entry of the base, and does not count. "
+                "To accept another regression, keep that entry and add one."
+            )
+    apply(new, rows)
+    for entry in head:
+        matched = [row for row in rows if entry.matches(row.name)]
+        if not any(map(entry.matches, names)):
+            notices.append(f"{FILE_NAME}: '{entry.series}' matches no series.")
+        elif entry in new and matched and not any(row.accepted for row in matched):
+            why = (
+                "the change is over its limit" if any(row.blocks for row in matched) else "nothing got worse"
+            )
+            notices.append(f"{FILE_NAME}: '{entry.series}' accepts nothing, since {why}.")
+    return notices
+
+
+def read_committed(repository: Repository, commit: str, folder: Path) -> list[Acceptance]:
+    """The entries at a commit. `folder` is where asv.conf.json is in the working tree."""
+    name = os.path.relpath(folder.resolve() / FILE_NAME, repository.root.resolve())
+    try:
+        text = repository.run("cat-file", "blob", f"{commit}:{name}")
+    except PerftrackError:
+        return []
+    with tempfile.TemporaryDirectory(prefix="perftrack-") as scratch:
+        Path(scratch, FILE_NAME).write_text(text, errors="surrogateescape")
+        return read(Path(scratch, FILE_NAME))
 
 
 def read(path: Path) -> list[Acceptance]:

@@ -103,7 +103,7 @@ class Analysis:
     def still_open(self, kind: str) -> list[Change]:
         """The largest first."""
         found = [change for change in self.changes if change.open and change.kind == kind]
-        return sorted(found, key=lambda change: -change.own_size)
+        return sorted(found, key=lambda change: -abs(change.own_size))
 
     @property
     def identity(self) -> Identity | None:

@@ -29,6 +29,13 @@ def kernel_changes(before: Sequence[Kernel], after: Sequence[Kernel]) -> list[st
     return changes
 
 
+def causes_of(before: Sequence[Kernel], after: Sequence[Kernel], wall: bool) -> list[str]:
+    """What two traces say about a change. That they are alike is a finding too."""
+    if (changes := kernel_changes(before, after)) or not (before and after):
+        return changes
+    return ["the same kernels are launched the same way" + (", so the difference is on the host" * wall)]
+
+
 def platform_changes(before: Identity, after: Identity) -> list[str]:
     """Differences that no commit is to blame for."""
     pairs = {name: (getattr(before, name), getattr(after, name)) for name in vars(before) if name != "kind"}

@@ -14,7 +14,7 @@ from perftrack.errors import PerftrackError
 from perftrack.judge.causes import kernel_changes, platform_changes
 from perftrack.judge.drift import Drift, DriftEstimator
 from perftrack.judge.history import Records, Track
-from perftrack.judge.kinds import is_time, is_worse, threshold_of
+from perftrack.judge.kinds import is_time, threshold_of, worsening
 from perftrack.judge.steps import Fit, Step, widened
 from perftrack.measure.records import Kernel
 from perftrack.project.git import Commit, CommitLog
@@ -112,18 +112,19 @@ def find_changes(
 ) -> list[Change]:
     drifts, changes = DriftEstimator(track, series), []
     for key, fit, policy, traced in zip(series, fits, policies, traced_rows(series), strict=True):
-        least = math.log1p(policy.threshold)
+        least, sign = math.log1p(policy.threshold), worsening(key.benchmark, 1)
         judged = []
         for step in fit.steps:
             ends = (records.get((traced, column)) for column in (step.before, step.after))
             was, now = (record.kernels if record else [] for record in ends)
             judged.append(_judge(track, key, step, drifts.across(key, step), least, was, now))
         for index, change in enumerate(judged):
-            remaining = min(itertools.accumulate(later.own_size for later in judged[index:]))
+            remaining = min(itertools.accumulate(sign * later.own_size for later in judged[index:]))
             if change.kind != "regression":  # no commit is at fault, so it ends once the value is back
-                lowest = min(itertools.accumulate(later.step.size for later in judged[index:]))
+                lowest = min(itertools.accumulate(sign * later.step.size for later in judged[index:]))
                 remaining = min(remaining, lowest - change.step.error)
-            still_worse = is_worse(change.own_size) and remaining > min(least, change.own_size / 2)
+            loss = sign * change.own_size
+            still_worse = loss > 0 and remaining > min(least, loss / 2)
             is_open = still_worse and change.after.position > policy.ignored_until
             changes.append(dataclasses.replace(change, open=is_open))
     return changes
@@ -160,7 +161,7 @@ def _judge(
 
     # Another card of the same model changes neither the machine code, nor memory, nor rounding.
     code_changed = only_card and own != 0 and (bool(causes) or not is_time(key.benchmark))
-    kind: ChangeKind = "regression" if is_worse(own) else "improvement"
+    kind: ChangeKind = "regression" if worsening(key.benchmark, own) > 0 else "improvement"
     if platform and not code_changed:
         kind = "platform"
     elif own == 0:

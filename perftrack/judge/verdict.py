@@ -4,23 +4,31 @@ import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Literal, Self
 
 from perftrack.errors import PerftrackError
 from perftrack.judge.kinds import (
     GPU_RESOLUTION_SECONDS,
     GPU_THRESHOLD,
+    HIGHER_IS_BETTER_WORDS,
+    PROCESS_GROWTH_BYTES,
     WORDS,
     Kind,
     gate_threshold,
+    higher_is_better,
     kind_of,
+    timing_threshold,
     uses_our_timer,
 )
-from perftrack.judge.statistics import Finding, Ratio, decide, estimate, is_suspect
+from perftrack.judge.statistics import Finding, Ratio, decide, estimate, has_ratio, is_suspect, log_rise
 from perftrack.measure.records import Identity
 from perftrack.store.benchmarks import SeriesKey
 
-FAILING = frozenset({"newly failing", "vanished", *(worse for worse, _ in WORDS.values())})
+_ALL_WORDS = (*WORDS.values(), HIGHER_IS_BETTER_WORDS)
+FAILING = frozenset({"newly failing", "vanished", *(worse for worse, _ in _ALL_WORDS)})
+IMPROVED = frozenset(better for _, better in _ALL_WORDS)
+NOT_COMPARED = ("incomparable", "still failing", "fixed", "new", "skipped", "unmeasured")
+"""Verdicts that do not block, though they say nothing about the series' value."""
 
 
 @dataclass
@@ -42,17 +50,34 @@ class Comparison:
     causes: list[str] = field(default_factory=list)
     accepted: str | None = None
     """The reason, if a committed file accepts this regression."""
+    higher_is_better: bool = False
+    whole_process: bool = False
+    """Whether it is the memory of a whole process."""
+    notes: list[str] = field(default_factory=list)
+    """What else a reader of the verdict should know."""
+    stored_values: tuple[float | None, float | None] = (None, None)
+    stored_ratio: Ratio | None = None
+    """Stored results give one pair, and the interval comes from the machine's history."""
+    obstacle: Literal["incomparable", "unmeasured"] | None = None
+    """Set if one side has no result that the other can be held against, or if neither has any."""
 
     @classmethod
-    def of(cls, series: SeriesKey, timing_threshold: float, on_gpu: bool) -> Self:
-        """With nothing measured yet."""
-        benchmark, threshold = series.benchmark, gate_threshold(series.benchmark, timing_threshold)
-        resolution = GPU_RESOLUTION_SECONDS if on_gpu and uses_our_timer(benchmark) else 0.0
-        return cls(series.name, kind_of(benchmark), benchmark.unit, threshold, resolution)
+    def of(cls, series: SeriesKey, threshold: float | None, on_gpu: bool) -> Self:
+        """With nothing measured yet. `threshold` is the user's, if there is one."""
+        benchmark, kind = series.benchmark, kind_of(series.benchmark)
+        return cls(
+            series.name,
+            kind,
+            benchmark.unit,
+            gate_threshold(benchmark, timing_threshold(on_gpu), threshold),
+            resolution=GPU_RESOLUTION_SECONDS if on_gpu and uses_our_timer(benchmark) else 0.0,
+            higher_is_better=higher_is_better(benchmark),
+            whole_process=benchmark.entry.get("type") == "peakmemory" and not benchmark.on_device,
+        )
 
     @property
     def comparable(self) -> bool:
-        return self.base_absent is None and self.head_absent is None
+        return self.base_absent is None and self.head_absent is None and self.obstacle is None
 
     @property
     def pairs(self) -> list[tuple[float, float]]:
@@ -65,19 +90,22 @@ class Comparison:
         return once and self.screening[0][0] == self.screening[0][1]
 
     @property
-    def log_ratios(self) -> list[float]:
-        return [_log_ratio(base, head) for base, head in self.pairs]
+    def losses(self) -> list[float]:
+        """The log ratio of each pair, positive where head is worse."""
+        return [log_rise(*pair) * (-1 if self.higher_is_better else 1) for pair in self.pairs]
 
     @property
     def ratio(self) -> Ratio | None:
-        if not (self.comparable and self.pairs):
+        if not (self.comparable and self.pairs and all(has_ratio(*pair) for pair in self.pairs)):
             return None
-        return Ratio(1.0, 1.0, 1.0) if self.identical else estimate(self.log_ratios)
+        if self.stored_ratio or self.identical:
+            return self.stored_ratio or Ratio(1.0, 1.0, 1.0)
+        return estimate([log_rise(abs(base), abs(head)) for base, head in self.pairs])
 
     @property
     def values(self) -> tuple[float | None, float | None]:
         if not self.pairs:
-            return None, None
+            return self.stored_values
         base, head = zip(*self.pairs, strict=True)
         return statistics.median(base), statistics.median(head)
 
@@ -86,15 +114,20 @@ class Comparison:
         if not self.comparable:
             self.finding = "same"
             return
-        resolution = self.resolution and self.resolution / max(self.pairs[0][0], self.resolution)
+        base = self.pairs[0][0]
+        resolution = self.resolution and self.resolution / max(base, self.resolution)
+        if self.whole_process and base > 0:
+            self.threshold = min(self.threshold, PROCESS_GROWTH_BYTES / base)
         if self.confirming:
-            self.finding = decide(self.log_ratios, self.threshold, series_count, resolution)
-        elif is_suspect(self.log_ratios, self.threshold, resolution):
+            self.finding = decide(self.losses, self.threshold, series_count, resolution)
+        elif is_suspect(self.losses, self.threshold, resolution):
             self.finding = "undecided"
 
     @property
     def verdict(self) -> str:
         base, head = self.base_absent, self.head_absent
+        if self.obstacle:
+            return self.obstacle
         if head == "skipped":
             return "skipped" if base == "skipped" else "vanished"
         if head is not None:
@@ -102,10 +135,11 @@ class Comparison:
         if base is not None:
             return "new" if base == "skipped" else "fixed"
         if self.finding in ("worse", "better"):
-            return WORDS[self.kind][self.finding == "better"]
-        reached = self.finding == "undecided" and statistics.fmean(self.log_ratios) >= math.log1p(
-            self.threshold
-        )
+            words = HIGHER_IS_BETTER_WORDS if self.higher_is_better else WORDS[self.kind]
+            return words[self.finding == "better"]
+        if self.finding == "same":
+            return "same"
+        reached = self.stored_ratio or statistics.fmean(self.losses) >= math.log1p(self.threshold)
         return "unconfirmed" if reached else "same"
 
     @property
@@ -123,10 +157,22 @@ class Outcome:
     comparisons: list[Comparison]
     process_pairs: int
     seconds: float
+    notices: list[str] = field(default_factory=list)
+    """What could not be checked or decided, and what to do about it."""
+    stored: bool = False
+    """Whether it comes from stored results."""
+    unjudged: str | None = None
+    """Why it cannot pass, even if no series blocks."""
 
     @property
     def passed(self) -> bool:
-        return not any(comparison.blocks for comparison in self.comparisons)
+        return self.result == "passed"
+
+    @property
+    def result(self) -> Literal["passed", "failed", "not judged"]:
+        if any(comparison.blocks for comparison in self.comparisons):
+            return "failed"
+        return "not judged" if self.unjudged else "passed"
 
 
 def refuse_noisy_card(items: Iterable[tuple[SeriesKey, Comparison]]) -> None:
@@ -138,15 +184,8 @@ def refuse_noisy_card(items: Iterable[tuple[SeriesKey, Comparison]]) -> None:
         if comparison.comparable and min(comparison.screening[0]) > 20e-6
     ]
     if len(steady) >= 3:
-        spread = statistics.median(statistics.stdev(comparison.log_ratios) for comparison in steady)
+        spread = statistics.median(statistics.stdev(comparison.losses) for comparison in steady)
         if spread > max(steady[0].threshold, GPU_THRESHOLD):
             raise PerftrackError(
                 f"The card is too busy to judge: times vary by {spread:.1%} between processes."
             )
-
-
-def _log_ratio(base: float, head: float) -> float:
-    if base > 0 and head > 0:
-        return math.log(head / base)
-    # From or to zero, or below it, no ratio exists; it counts as a thousandfold change.
-    return 0.0 if base == head else math.copysign(math.log(1000), head - base)

@@ -2,6 +2,8 @@
 
 import enum
 import math
+import reprlib
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -71,10 +73,14 @@ class Column:
                 self.notes.setdefault("measured with another version of the benchmark", []).extend(
                     benchmark.rows
                 )
+        for row, found in enumerate(numbers["result"]):
+            if problem := value_problem(found):
+                numbers["result"][row] = None
+                self.notes.setdefault(problem, []).append(row)
         self.value, low, high = (np.array(found, float) for found in numbers.values())
         self.low, self.high = low.astype(np.float32), high.astype(np.float32)
         self.state = np.where(np.isnan(self.value), State.SKIPPED, State.OK).astype(np.int8)
-        self.state[np.isinf(self.value) | [found is None for found in numbers["result"]]] = State.FAILED
+        self.state[np.array([found is None for found in numbers["result"]], bool)] = State.FAILED
         self.state[~present] = State.UNMEASURED
         self.value[self.state != State.OK] = math.nan
 
@@ -106,6 +112,13 @@ class Column:
         self.state[:], self.run[:], self.launches[:] = state, run, launches
         self.peers = {name: np.array(values, np.float32) for name, values in peers.items()}
         self.runs, self.notes = list(details.runs.values()), dict(notes)
+
+
+def value_problem(value: object) -> str | None:
+    """Why what a benchmark returned cannot be judged. To asv, None is a failure and NaN a skip."""
+    if value is None or (isinstance(value, int | float) and not abs(value) > sys.float_info.max):
+        return None
+    return f"it returned {reprlib.repr(value)}, which is not one finite number"
 
 
 def load_records(path: Path, keys: Sequence[SeriesKey]) -> dict[int, Series]:

@@ -1,6 +1,7 @@
 """Which steps are found, and who is blamed for them."""
 
 import csv
+import json
 import re
 
 import numpy as np
@@ -100,6 +101,26 @@ def test_three_commits_on_a_noisy_machine_show_only_the_real_step(tmp_path):
     project.publish()
     with (project.html / "changes.csv").open(newline="") as stream:
         assert [(row["shape"], row["kind"]) for row in csv.DictReader(stream)] == [("size=7", "regression")]
+
+
+def test_steps_follow_a_series_direction_and_odd_values_or_wall_drift_make_none(tmp_path):
+    series = {
+        "track_rate": [900] * 6 + [300] * 6,
+        "track_score": [1] * 6 + [2] * 6,
+        "track_negative": [-100] * 6 + [-100.1] * 6,
+        "track_odd": [1] * 10 + [float("inf"), [1, 2]],
+        "time_wall_step": [1.0] * 6 + [1.06] * 6,
+    }
+    project = MadeUp(tmp_path, ["Commit"] * 12, {f"a.{name}": [] for name in series})
+    suite = json.loads((project.results / "benchmarks.json").read_text())
+    suite["a.track_rate"]["unit"], suite["a.track_score"]["higher_is_better"] = "GB/s", True
+    (project.results / "benchmarks.json").write_text(json.dumps(suite))
+    for n in range(12):
+        project.record(n, {(f"a.{name}", ""): Measured(v[n]) for name, v in series.items()}, run=None)
+    assert "commits 12, open regressions 1, failing series 1" in project.publish()
+    with (project.html / "changes.csv").open(newline="") as stream:
+        found = {row["benchmark"]: row["kind"] for row in csv.DictReader(stream)}
+    assert found == {"a.track_rate": "regression", "a.track_score": "improvement"}
 
 
 FLAT, STEP, BUMP = [1.0] * 12, [1.0] * 6 + [1.1] * 6, [1.0] * 4 + [1.1] * 4 + [1.0] * 4

@@ -64,6 +64,36 @@ def test_a_failure_or_a_lost_series_blocks(toy, file, text, verdict):
     assert gate(toy, "-b", "peakmem", status=1)[PEAK]["verdict"] == verdict
 
 
+PLAIN_SUITE = """
+import toy
+
+def peakmem_table():
+    b"x" * toy.TABLE
+
+def track_infinite():
+    return toy.INFINITE
+
+def track_list():
+    return toy.LIST
+
+def track_work():
+    return toy.work({arguments})
+"""
+
+
+def test_odd_values_a_growing_process_and_a_new_argument_are_each_judged(toy):
+    toy.write("benchmarks/suite.py", PLAIN_SUITE.format(arguments=""))
+    toy.write("toy/__init__.py", "TABLE = INFINITE = LIST = 1\ndef work(): return 1")
+    toy.commit()
+    toy.write("benchmarks/suite.py", PLAIN_SUITE.format(arguments="5"))
+    toy.write("toy/__init__.py", "TABLE, INFINITE, LIST = 2**24, 1e999, [1, 2]\ndef work(n): return n")
+    rows = gate(toy, status=1)
+    assert list(verdicts(rows).values()) == ["more memory", "newly failing", "newly failing", "higher"]
+    assert "not one finite number" in rows["suite.track_infinite"]["notes"][0]
+    assert rows["suite.track_work"]["ratio"] == pytest.approx(5)
+    assert "the base ran its own benchmark" in toy.output
+
+
 def test_an_acceptance_serves_the_change_that_adds_it_and_no_later_one(toy):
     first = toy.commit_kernel()
     toy.write("perftrack-accepted.toml", '[[accept]]\nseries = "suite.Double.peakmem_*"\nreason = "A table"')

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from perftrack.judge.statistics import estimate
 from perftrack.judge.verdict import Comparison, Outcome
 from perftrack.measure import nvml
 from perftrack.measure.records import Identity
+from perftrack.project.git import Repository
 from perftrack.report import verdicts
 from perftrack.store.benchmarks import Benchmark
 
@@ -55,6 +57,44 @@ def test_changes_over_the_threshold_are_found_and_those_under_it_are_not():
     assert set(found[100:200]) == {"same"} and set(found[200:]) == {"faster"}
 
 
+def test_a_wall_time_fails_for_a_cost_that_is_felt_and_not_for_the_hosts_noise():
+    entry = {"name": "a.time_wall_x", "type": "time", "params": [], "perftrack": True, "wall": True}
+    (series,), ratios = Benchmark(entry).series, [1.0] * 300 + [1.06] * 20 + [1.5, 10.5]
+    items = [(series, replace(Comparison.of(series, None, True), name=str(n))) for n in range(len(ratios))]
+    run._measure(NoisyRunner(ratios, noise=0.05), items, True)
+    assert [row.name for _, row in items if row.blocks] == ["320", "321"]
+    assert Comparison.of(series, 0.03, True).threshold == 0.03
+
+
+@pytest.mark.parametrize(
+    ("unit", "pair", "verdict"),
+    [
+        ("GB/s", (900, 300), "worse"),
+        ("tokens per second", (300, 900), "better"),
+        ("GFLOPs", (300, 900), "higher"),
+        ("ms/step", (300, 900), "higher"),
+        ("unit", (-100, -100.1), "same"),
+        ("unit", (-100, -200), "lower"),
+        ("unit", (-1, 1), "higher"),
+    ],
+)
+def test_a_rate_should_be_high_and_a_negative_value_has_a_ratio(unit, pair, verdict):
+    row = Comparison.of(Benchmark({"name": "a.track_x", "unit": unit, "params": []}).series[0], None, True)
+    row.confirming = [pair] * 4
+    row.review(1)
+    assert (row.verdict, row.blocks) == (verdict, verdict in ("worse", "higher"))
+
+
+def test_the_nearer_merge_base_is_taken(toy):
+    commits = [toy.commit() for _ in range(3)]
+    toy.git("switch", "--create", "topic")
+    toy.commit()
+    for local, remote in ((0, 2), (2, 0)):
+        toy.git("update-ref", "refs/heads/main", commits[local])
+        toy.git("update-ref", "refs/remotes/origin/main", commits[remote])
+        assert Repository(toy.path).merge_base("main") == commits[2]
+
+
 def test_the_interval_is_students():
     ratio = estimate([0.01, 0.02, 0.03])
     margin = 4.3027 * 0.01 / math.sqrt(3)
@@ -78,10 +118,20 @@ def test_a_noisy_card_is_not_judged():
 def test_a_busy_or_throttled_card_is_not_judged(state, cause, monkeypatch):
     monkeypatch.setattr(nvml, "card_state", lambda uuid: state)
     monkeypatch.setattr(nvml.wait_until_idle, "__defaults__", (0.0,))
-    runner = pairs.PairRunner((mock.MagicMock(), mock.MagicMock()), "benchmarks", 60)
+    runner = pairs.PairRunner((mock.MagicMock(), mock.MagicMock()), ("benchmarks",) * 2, 60)
     failed = Comparison("a", "time", "seconds", 0.02, head_absent="failed")
     with pytest.raises(PerftrackError, match=cause):
         runner.measure([(mock.Mock(), failed)], 1, False, "Screening")
+
+
+def test_the_gate_says_what_nvml_could_not_check(monkeypatch):
+    monkeypatch.setattr(nvml, "card_state", lambda uuid: nvml.CardState(0, 1, (), ("utilization",)))
+    runner = pairs.PairRunner((mock.MagicMock(), mock.MagicMock()), ("benchmarks",) * 2, 60)
+    failed = Comparison("a", "time", "seconds", 0.02, head_absent="failed")
+    runner.measure([(mock.Mock(), failed)], 1, False, "Screening")
+    outcome = Outcome("a", "b", Identity("gpu", "H"), 0.02, [failed], 1, 1.0, run._unchecked([runner]))
+    for render in (verdicts.as_text, verdicts.as_markdown, verdicts.as_json):
+        assert "NVML could not check whether the card is busy." in render(outcome)
 
 
 def regression(name, ratio):
@@ -98,6 +148,26 @@ def test_an_acceptance_has_a_reach_and_a_limit():
     assert [row.blocks for row in rows] == [False, True, True]
     accepted.apply([accepted.Acceptance("a.time_x([2])", "why")], rows)
     assert [row.blocks for row in rows] == [True, False, True]
+
+
+OLD = accepted.Acceptance("a.time_x", "Why")
+
+
+@pytest.mark.parametrize(
+    ("head", "blocks", "notice"),
+    [
+        ([OLD], True, None),
+        ([replace(OLD, reason="Why.")], True, "is an edit"),
+        ([replace(OLD, series="a.time_*")], True, "is an edit"),
+        ([OLD, replace(OLD, reason="Again")], False, None),
+        ([OLD, accepted.Acceptance("a.tiem_x", "Again")], True, "'a.tiem_x' matches no series"),
+        ([OLD, accepted.Acceptance("a.*", "Again", 1)], True, "over its limit"),
+    ],
+)
+def test_only_an_added_acceptance_counts_and_an_idle_one_is_named(head, blocks, notice):
+    row = regression("a.time_x", 1.5)
+    notices = accepted.apply_new([OLD], head, [row], [row.name])
+    assert row.blocks == blocks and [notice in text for text in notices] == [True] * bool(notice)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,19 +1,22 @@
 """Measures series in pairs of fresh processes, base and head taking turns on the device."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from perftrack.asv_plugin.environment import WORKER_CALLS, PerftrackEnvironment
 from perftrack.commands.progress import with_progress
+from perftrack.commands.stopping import refuse_full_disk
 from perftrack.errors import PerftrackError
-from perftrack.judge.causes import kernel_changes
+from perftrack.judge.causes import causes_of
 from perftrack.judge.kinds import uses_our_timer
 from perftrack.judge.verdict import Comparison
 from perftrack.measure import nvml
 from perftrack.measure.records import midmean
 from perftrack.store.benchmarks import SeriesKey
+from perftrack.store.columns import value_problem
 from perftrack.worker.client import Worker, WorkerError
 
 _START_TIMEOUT = 600
@@ -26,9 +29,13 @@ Item = tuple[SeriesKey, Comparison]
 @dataclass
 class PairRunner:
     environments: tuple[PerftrackEnvironment, PerftrackEnvironment]
-    benchmark_dir: str
+    benchmark_dirs: tuple[str, str]
     default_timeout: float
+    base_series: Mapping[str, SeriesKey] = field(default_factory=dict)
+    """By name, if the base runs benchmarks of its own."""
     pairs_used: int = 0
+    unchecked: set[str] = field(default_factory=set)
+    """What NVML could not tell about the card."""
     _card: str | None = None
 
     def measure(self, items: Sequence[Item], pair_count: int, confirming: bool, description: str) -> None:
@@ -52,11 +59,11 @@ class PairRunner:
             for series, comparison in with_progress(items, "Tracing kernels"):
                 with contextlib.suppress(WorkerError):  # the verdict stands without a cause
                     traces = []
-                    for worker in pair:
-                        self._submit_open(worker, series, checked=True)
+                    for side, worker in enumerate(pair):
+                        self._submit_open(worker, side, series, checked=True)
                         worker.result(self._timeout(series))
                         traces.append(worker.call(f"{WORKER_CALLS}:series.trace", self._timeout(series)))
-                    comparison.causes = kernel_changes(*traces)
+                    comparison.causes = causes_of(traces[0], traces[1], series.benchmark.wall)
 
     @contextlib.contextmanager
     def _started(self, count: int) -> Iterator[list[Pair]]:
@@ -81,19 +88,23 @@ class PairRunner:
     def _import_ahead(self, workers: Sequence[Worker]) -> None:
         """Import the suite and then the project, as asv does, in all workers at the same time."""
         packages = self.environments[1].checkout.packages
-        for function, arguments in (
-            ("discover", {"benchmark_dir": self.benchmark_dir}),
-            ("import_packages", {"packages": packages}),
-        ):
-            for worker in workers:
+        calls: dict[str, list[dict[str, Any]]] = {
+            "discover": [{"benchmark_dir": folder} for folder in self.benchmark_dirs],
+            "import_packages": [{"packages": packages}] * 2,
+        }
+        for function, by_side in calls.items():
+            for worker, arguments in zip(workers, itertools.cycle(by_side)):
                 worker.submit(f"{WORKER_CALLS}:{function}", **arguments)
             for worker in workers:
                 with contextlib.suppress(WorkerError):  # the series that it breaks will report it
                     worker.result(_START_TIMEOUT)
 
     def _check_clocks(self) -> None:
-        state = nvml.card_state(self._card) if self._card else None
-        if state and state.throttled_by:
+        if not self._card:
+            return
+        state = nvml.card_state(self._card)
+        self.unchecked.update(state.unchecked)
+        if state.throttled_by:
             raise PerftrackError(
                 f"The card is throttled ({', '.join(state.throttled_by)}), so times mislead."
             )
@@ -108,13 +119,14 @@ class PairRunner:
             try:
                 return pair[side].result(self._timeout(series))
             except WorkerError as error:
+                refuse_full_disk(error)
                 absent(side, str(error))
                 return None
 
         for side in order:
             if not series.benchmark.on_device:
                 pair[side].close()  # a plain benchmark expects a process of its own
-            self._submit_open(pair[side], series, checked=bool(comparison.screening))
+            self._submit_open(pair[side], side, series, checked=bool(comparison.screening))
         for side in order:
             if attempt(side) is False:
                 absent(side, "skipped")
@@ -129,13 +141,16 @@ class PairRunner:
                 taken = attempt(side)
                 if taken == []:
                     absent(side, "skipped")
+                elif problem := next(filter(None, map(value_problem, taken or ())), None):
+                    absent(side, problem)
                 samples[side].extend(taken or ())
         if comparison.comparable:
             base, head = map(midmean, samples)
             (comparison.confirming if confirming else comparison.screening).append((base, head))
 
-    def _submit_open(self, worker: Worker, series: SeriesKey, checked: bool) -> None:
-        place = {"benchmark_dir": self.benchmark_dir, "benchmark_id": series.runner_id}
+    def _submit_open(self, worker: Worker, side: int, series: SeriesKey, checked: bool) -> None:
+        own = series if side else self.base_series.get(series.name, series)
+        place = {"benchmark_dir": self.benchmark_dirs[side], "benchmark_id": own.runner_id}
         worker.submit(f"{WORKER_CALLS}:series.open", **place, checked=checked)
 
     def _timeout(self, series: SeriesKey) -> float:
