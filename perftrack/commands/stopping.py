@@ -3,14 +3,17 @@
 import contextlib
 import errno
 import os
+import shutil
 import signal
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterator
 
 from perftrack.errors import PerftrackError, summarize
 
 NOT_JUDGED = 2
+_LEAST_FREE_BYTES = 2**20
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # The last is tempfile's, when it can write to none of its folders.
 _FULL_DISK = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "No usable temporary directory")
@@ -65,6 +68,9 @@ def refuse_full_disk(error: BaseException) -> None:
     """Raises if a full disk caused this error, for which neither side of a comparison is to blame."""
     if line := _full_disk_line(error):
         raise PerftrackError(line) from error
+    # git does not always say why it cannot write, and a worker may die before it can.
+    if shutil.disk_usage(folder := tempfile.gettempdir()).free < _LEAST_FREE_BYTES:
+        raise PerftrackError(f"{_FULL_DISK[0]} in {folder}") from error
 
 
 def _full_disk_line(error: BaseException) -> str | None:

@@ -95,8 +95,12 @@ class StoredPair:
         shown = min(abs(loss), abs(own)) if loss * own > 0 else 0.0
         if shown and shown >= needed:
             row.finding = "worse" if loss > 0 else "better"
+        elif clock == "wall" and loss >= needed:
+            row.finding = (
+                "undecided"  # a slow host moves short calls and hardly long ones, so peers say little
+            )
         elif abs(own) >= least and abs(own * base) >= row.resolution:
-            may_hide_a_loss = own > 0 and not same_code
+            may_hide_a_loss = own > 0 and not same_code and (clock != "wall" or loss >= least)
             row.finding = "undecided" if may_hide_a_loss or shown > noise.margin(0.025) else "same"
         if own != loss and max(abs(loss), abs(own)) >= least:
             row.notes.append(

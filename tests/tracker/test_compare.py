@@ -140,6 +140,14 @@ def test_a_wall_time_fails_for_a_cost_that_is_felt_and_not_for_drift(tmp_path):
     assert verdicts(judge(project)) == ["same", "unconfirmed", "slower"]
 
 
+def test_peers_that_moved_do_not_clear_a_wall_time(tmp_path):
+    project = made_up(tmp_path, 2, {WALL: SHAPES})
+    for index, factor in enumerate((1, 10)):
+        series = {(WALL, shape): timing(100 * factor, peer=200 * factor) for shape in SHAPES}
+        project.record(index, series, run=f"run{index}")
+    assert set(verdicts(judge(project))) == {"unconfirmed"}
+
+
 @pytest.mark.parametrize(
     ("entry", "old", "new", "verdict"),
     [

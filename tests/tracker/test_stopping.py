@@ -2,10 +2,12 @@
 
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import types
 
 import pytest
 from typer.testing import CliRunner
@@ -55,9 +57,14 @@ def test_a_signal(toy, number):
 
 @pytest.mark.parametrize("side", ["base", "head"])
 @pytest.mark.parametrize(
-    "error", [OSError(errno.ENOSPC, FULL), PerftrackError(f"git clone failed\nfatal: {FULL}\nfatal: gave up")]
+    ("error", "free"),
+    [
+        (OSError(errno.ENOSPC, FULL), 2**30),
+        (PerftrackError(f"git clone failed\nfatal: {FULL}\nfatal: gave up"), 2**30),
+        (PerftrackError("error: unable to write file a.py"), 0),
+    ],
 )
-def test_a_full_disk_is_no_fault_of_either_side(toy, monkeypatch, side, error):
+def test_a_full_disk_is_no_fault_of_either_side(toy, monkeypatch, side, error, free):
     def build(project, folder, commit):
         folder.mkdir()
         if folder.name == side:
@@ -66,6 +73,7 @@ def test_a_full_disk_is_no_fault_of_either_side(toy, monkeypatch, side, error):
     toy.commit_kernel()
     monkeypatch.chdir(toy.path)
     monkeypatch.setattr(tempfile, "tempdir", str(toy.home))
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: types.SimpleNamespace(free=free))
     monkeypatch.setattr(run, "identify_device", lambda: Identity("cpu", "C"))
     monkeypatch.setattr(run, "build_environment", build)
     monkeypatch.setattr(run, "_discover", lambda *_, **__: [])
