@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import fcntl
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,13 +12,17 @@ from pathlib import Path
 from perftrack.errors import PerftrackError
 
 
-def write_atomic(path: Path, text: str) -> None:
+def write_atomic(path: Path, content: str | bytes) -> None:
+    raw = content.encode(errors="replace") if isinstance(content, str) else content
     # asv reads every *.json in a results folder, so the draft has another suffix.
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
+        if path.is_symlink() or (path.exists() and not path.is_file()):
+            path.write_bytes(raw)  # a link or a pipe, such as /dev/stdout, must stay what it is
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w", encoding="utf-8") as stream:
-            stream.write(text)
+        with draft.open("wb") as stream:
+            stream.write(raw)
             stream.flush()
             os.fsync(stream.fileno())
         draft.replace(path)
@@ -52,4 +57,13 @@ def read_text(path: Path, label: str) -> str:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise PerftrackError(f"{label}, line {line}: not UTF-8. Save the file as UTF-8.") from error
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if conflict := conflict_line(text):
+        raise PerftrackError(f"{label}, line {conflict}: a merge conflict. Resolve it first.")
+    return text
+
+
+def conflict_line(text: str) -> int | None:
+    """The line at which git marked a merge conflict, if it did."""
+    found = re.search(r"^<{7}(?: |\r?$)", text, re.MULTILINE)
+    return text.count("\n", 0, found.start()) + 1 if found else None

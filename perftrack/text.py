@@ -1,4 +1,4 @@
-"""Formats values for people, and escapes text for Markdown and CSV."""
+"""Formats values for people, and escapes text for exports."""
 
 import csv
 import datetime
@@ -13,6 +13,7 @@ _SCALES = {
     "bytes": ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B")),
 }
 _PREFIXES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1.0, ""))
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def quantity(value: float | None, unit: str) -> str:
@@ -31,8 +32,13 @@ def time_left(began: float, done: int, total: int) -> datetime.timedelta:
     return datetime.timedelta(seconds=round((time.monotonic() - began) * (total - done) / done))
 
 
+def printable(text: str) -> str:
+    """Replaces the characters that XML forbids or that a terminal obeys. Tabs and line ends stay."""
+    return _UNPRINTABLE.sub("\ufffd", text)
+
+
 def markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~#@!$])", r"\\\1", " ".join(text.split()))
+    return re.sub(r"([\\`*_\[\]<>|&~#@!$])", r"\\\1", printable(" ".join(text.split())))
 
 
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:
@@ -42,7 +48,7 @@ def csv_text(rows: Iterable[Iterable[Any]]) -> str:
         [f"'{cell}" if isinstance(cell, str) and cell.startswith(starts) else cell for cell in row]
         for row in rows
     )
-    return text.getvalue()
+    return printable(text.getvalue())
 
 
 def _scaled(value: float, scales: Sequence[tuple[float, str]]) -> str:

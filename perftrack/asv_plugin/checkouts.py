@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from asv.config import Config
 from asv.console import log
 from asv.repo import NoSuchNameError, get_repo
 
-from perftrack.asv_plugin.environment import PerftrackEnvironment, usable_environments
+from perftrack.asv_plugin.environment import PerftrackEnvironment, refusals, usable_environments
 from perftrack.errors import PerftrackError
+from perftrack.project import clone
 from perftrack.project.config import ENVIRONMENT_TYPE
 from perftrack.project.project import Project
 from perftrack.store.results import measured_commits
@@ -20,10 +22,18 @@ from perftrack.store.results import measured_commits
 
 def asv_config(project: Project) -> Any:
     """asv's `Config` of a project, which has to be in a local repository."""
+    return _config(project, repo=str(project.repository.root))
+
+
+def matrix_refusals(project: Project) -> list[str]:
+    """Why this Python cannot serve some of the environments that a project asks for."""
+    with _calling_asv(project):
+        return refusals(_config(project))
+
+
+def _config(project: Project, **changes: str) -> Any:
     settings = {key: value for key, value in project.file.settings.items() if key != "version"}
-    return Config.from_json(
-        settings | {"repo": str(project.repository.root), "environment_type": ENVIRONMENT_TYPE}
-    )
+    return Config.from_json(settings | changes | {"environment_type": ENVIRONMENT_TYPE})
 
 
 def build_environment(project: Project, folder: Path, commit: str | None) -> PerftrackEnvironment:
@@ -35,7 +45,7 @@ def build_environment(project: Project, folder: Path, commit: str | None) -> Per
         env.create()
         repo = get_repo(conf)
         if commit is None:
-            repo.checkout = lambda path, _: project.copy_working_tree(Path(path))
+            repo = types.SimpleNamespace(checkout=lambda path, _: project.copy_working_tree(Path(path)))
         env.install_project(conf, repo, commit or project.repository.resolve("HEAD"))
     return env
 
@@ -43,10 +53,8 @@ def build_environment(project: Project, folder: Path, commit: str | None) -> Per
 def check_out(project: Project, tree: Path, commit: str) -> int:
     """Make `tree` a clone at a commit, with its submodules. Returns the commit's date as asv stores it."""
     with _calling_asv(project):
-        repo = get_repo(asv_config(project))
-        project.repository.share_history(tree)
-        repo.checkout(str(tree), commit)
-        return int(repo.get_date(commit))
+        clone.check_out(project.repository, tree, commit)
+        return int(get_repo(asv_config(project)).get_date(commit))
 
 
 def commits_in(project: Project, range_spec: str, branches: list[str]) -> list[str]:

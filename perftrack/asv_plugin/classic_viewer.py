@@ -24,6 +24,7 @@ from perftrack.judge.history import History
 from perftrack.report import links, wording
 from perftrack.store.benchmarks import Benchmark
 from perftrack.store.columns import State
+from perftrack.text import printable
 from perftrack.worker.parallel import parallel_map
 
 VIEWER = "asv.html"
@@ -92,7 +93,7 @@ def write_classic(
     for publisher in publishers:
         if publisher not in (SummaryGrid, Regressions):
             publisher.publish(conf, repo, suite, graph_set, revisions)
-    _write_regressions(folder, conf.project, graphs, history)
+    _write_regressions(folder, printable(conf.project), graphs, history)
 
     param_sets = list({json.dumps(graph.params): graph.params for graph in graphs}.values())
     params: dict[str, list[Any]] = {
@@ -156,12 +157,13 @@ def _write_regressions(folder: Path, project: str, graphs: Sequence[_TrackGraph]
             jumps[change.key.row].append(
                 [before, graph.revisions[step.after], step.old.value, step.new.value]
             )
+            summary = f"{wording.levels_text(change)} on {track.label}: {change.after.subject}"
             entries.append(
                 feed.FeedEntry(
-                    f"{wording.size_text(change)} {change.key.name}",
+                    printable(f"{wording.size_text(change)} {change.key.name}"),
                     util.js_timestamp_to_datetime(track.columns[step.after].date),
                     links.change_link(track, change),
-                    html.escape(f"{wording.levels_text(change)} on {track.label}: {change.after.subject}"),
+                    html.escape(printable(summary)),
                     [track.label, change.key.name, change.after.hash],
                 )
             )

@@ -10,19 +10,22 @@ import shutil
 import sys
 import sysconfig
 import venv
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from asv import environment, runner, util
 from asv.console import log
+from asv.plugins.git import Git
 from filelock import FileLock, Timeout
 
 from perftrack.asv_plugin.startup import CHECKOUT_FILE
 from perftrack.errors import PerftrackError
 from perftrack.measure.records import installed_version
 from perftrack.project.build import build_commands, failure_cause, without_dependencies
+from perftrack.project.clone import SubmoduleError, check_out
 from perftrack.project.config import ENVIRONMENT_TYPE
-from perftrack.project.git import local_repository
+from perftrack.project.git import Repository
 from perftrack.project.layout import project_packages, source_roots
 from perftrack.worker.client import Worker, WorkerError, preload
 from perftrack.worker.isolation import Checkout, host_paths
@@ -57,6 +60,18 @@ def _host_has(requirement: str, version: str) -> bool:
     return found is not None and (version in ("", found) or found.startswith((f"{version}.", f"{version}+")))
 
 
+def _refusal(python: str, requirements: dict[str, str]) -> str | None:
+    """Why this Python cannot serve one combination of the matrix, if it cannot."""
+    if python != _HOST_PYTHON:
+        return f"A perftrack environment uses the Python that runs asv ({_HOST_PYTHON}), not {python}."
+    if lacking := [f"{n} {v}".strip() for n, v in requirements.items() if not _host_has(n, v)]:
+        return (
+            f"A perftrack environment installs nothing, but the matrix asks for {', '.join(lacking)}. "
+            "Install that beside asv, or take it out of the matrix."
+        )
+    return None
+
+
 class PerftrackEnvironment(environment.Environment):
     """A bare virtual environment that sees the host's packages, with the checked-out commit ahead of them."""
 
@@ -66,15 +81,8 @@ class PerftrackEnvironment(environment.Environment):
     def __init__(
         self, conf: Any, python: str, requirements: dict[str, str], env_vars: dict[Any, str]
     ) -> None:
-        if not self.matches(python):
-            raise environment.EnvironmentUnavailable(
-                f"A perftrack environment uses the Python that runs asv ({_HOST_PYTHON}), not {python}."
-            )
-        if lacking := [f"{n} {v}".strip() for n, v in requirements.items() if not _host_has(n, v)]:
-            raise environment.EnvironmentUnavailable(
-                f"A perftrack environment installs nothing, but the matrix asks for {', '.join(lacking)}. "
-                "Install that beside asv, or take it out of the matrix."
-            )
+        if reason := _refusal(python, requirements):
+            raise environment.EnvironmentUnavailable(reason)
         self._conf = conf = copy.copy(conf)
         conf.env_dir = str(_claim_slot(os.path.abspath(conf.env_dir))[0])
         self._repo_path = Path(conf.repo).absolute()
@@ -133,9 +141,14 @@ class PerftrackEnvironment(environment.Environment):
 
     def checkout_project(self, repo: Any, commit_hash: str) -> None:
         self._set_installed_commit_hash(None)  # a kill during the checkout leaves a mix of two commits
-        if (source := local_repository(self._repo_path)) and source.shallow:
-            source.share_history(self.tree)
-        super().checkout_project(repo, commit_hash)
+        if not isinstance(repo, Git):
+            return super().checkout_project(repo, commit_hash)
+        self._set_commit_hash(commit_hash)
+        try:
+            check_out(Repository(Path(repo._path), is_root=True), self.tree, commit_hash)
+        except SubmoduleError as error:  # to asv, a failed build
+            log.error(str(error))
+            raise util.ProcessError(["git", "submodule"], 1, "", str(error)) from error
 
     def run(self, args: list[str], **kwargs: Any) -> Any:
         if args[:2] == [runner.BENCHMARK_RUN_SCRIPT, "discover"]:
@@ -220,13 +233,20 @@ def _host_folders() -> list[str]:
 
 def usable_environments(conf: Any) -> list[PerftrackEnvironment]:
     """Like asv's `get_environments`, but raises with the reasons if there is none."""
-    found, reasons = [], []
-    for entries in environment.iter_matrix(ENVIRONMENT_TYPE, conf.pythons, conf):
-        try:
-            found.append(PerftrackEnvironment(conf, *environment._parse_matrix_entries(entries)))
-        except environment.EnvironmentUnavailable as reason:
-            reasons.append(str(reason))
+    found = [PerftrackEnvironment(conf, *entry) for entry in _matrix(conf) if not _refusal(*entry[:2])]
     if not found:
         refusal = "asv.conf.json describes no environment that perftrack can make."
-        raise PerftrackError(" ".join([refusal, *dict.fromkeys(reasons)]))
+        raise PerftrackError(" ".join([refusal, *refusals(conf)]))
     return found
+
+
+def refusals(conf: Any) -> list[str]:
+    """Why some combinations of the matrix cannot be measured. It creates nothing."""
+    return list(dict.fromkeys(reason for entry in _matrix(conf) if (reason := _refusal(*entry[:2]))))
+
+
+def _matrix(conf: Any) -> Iterator[tuple[str, dict[str, str], dict[Any, str]]]:
+    """The Python, the requirements and the variables of each combination."""
+    return map(
+        environment._parse_matrix_entries, environment.iter_matrix(ENVIRONMENT_TYPE, conf.pythons, conf)
+    )

@@ -1,36 +1,34 @@
 """Wraps asv's commands and swaps perftrack's parts into them, since asv has no plugin points for this."""
 
 import contextlib
-import copy
 import functools
 import inspect
-import math
 import shutil
 import tempfile
-import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from asv import runner, util
-from asv.commands import Command, asv_profiling, compare, find, publish, run
+from asv.commands import Command, asv_profiling, compare, find, publish, run, show
 from asv.config import _get_config_path
 from asv.console import log
 from asv.machine import Machine
+from asv.plugins.github import GithubPages
 from asv.repo import NoSuchNameError, get_repo
 from asv.results import Results, get_existing_hashes
 
 from perftrack.asv_plugin.commit_run import CommitRun, fail_unbuilt
 from perftrack.asv_plugin.patching import as_user_errors, replaced
-from perftrack.asv_plugin.results import MergingResults, finished_results, load_through_store
+from perftrack.asv_plugin.results import MergingResults, finished_results, load_json, load_through_store
 from perftrack.asv_plugin.session import Session
 from perftrack.errors import PerftrackError
+from perftrack.project import git_variables
 from perftrack.project.config import ENVIRONMENT_TYPE, ConfigFile, resolve_branches
 from perftrack.project.git import SHALLOW_WARNING, local_repository
+from perftrack.report.staging import staged
 from perftrack.store.documents import write_json
-from perftrack.store.results import result_paths
-from perftrack.worker.client import identify_device
 
 _NEED_HISTORY = ("Compare", "Continuous", "Find", "Profile", "Publish", "Run")
 
@@ -38,10 +36,10 @@ _NEED_HISTORY = ("Compare", "Continuous", "Find", "Profile", "Publish", "Run")
 @functools.cache
 def install() -> None:
     util.write_json = write_json
+    util.load_json = compare.load_json = show.load_json = load_json
     Results.load = classmethod(load_through_store)
     for command in (run.Run, find.Find, asv_profiling.Profile):
-        _wrap(command, _measuring)
-    _wrap(compare.Compare, _comparing)
+        _measure_with_ours(command)
     publish.Publish.run = staticmethod(functools.partial(_publish, publish.Publish.run))
     for command in util.iter_subclasses(Command):
         if "run_from_conf_args" in vars(command):
@@ -53,6 +51,9 @@ def _check_first(command: Any) -> None:
     stock = vars(command)["run_from_conf_args"].__func__
 
     def wrapper(cls: Any, conf: Any, args: Any, **kwargs: Any) -> Any:
+        git_variables.forget(keep=git_variables.IDENTITY if command is GithubPages else ())
+        if command is GithubPages and (own := Path(conf.html_dir, ".git")).exists():
+            raise util.UserError(f"asv gh-pages would delete {own}. Run `asv publish`, and commit there.")
         path = Path(args.config or _get_config_path())
         with as_user_errors(), _checked(conf, path, command.__name__ in _NEED_HISTORY):
             return stock(cls, conf, args, **kwargs)
@@ -93,7 +94,13 @@ def _publish(stock: Any, conf: Any, range_spec: str | list[str] | None = None, p
     repo = get_repo(conf)
     if repo.dvcs != "git":
         log.warning("perftrack's report needs a git repository. Writing asv's own pages.")
-        return stock(conf, range_spec, pull)
+        keep = [Path.cwd(), Path(conf.results_dir), Path(conf.benchmark_dir)]
+        with (
+            as_user_errors(),
+            staged(Path(conf.html_dir), keep) as draft,
+            replaced(conf, html_dir=str(draft)),
+        ):
+            return stock(conf, range_spec, pull)
     # Imported here: asv's other commands should not wait for numpy and jinja2.
     from perftrack.asv_plugin.publish import publish_report
 
@@ -103,16 +110,14 @@ def _publish(stock: Any, conf: Any, range_spec: str | list[str] | None = None, p
         return publish_report(conf, repo, range_spec)
 
 
-def _wrap(
-    command: Any, context: Callable[[Any, dict[str, Any]], contextlib.AbstractContextManager[None]]
-) -> None:
-    """Run `command.run` inside a context that gets its arguments by name, and may change them."""
+def _measure_with_ours(command: Any) -> None:
+    """Run `command.run` inside `_measuring`, if the project asks for perftrack's environment."""
     stock = command.run
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         options = inspect.signature(stock).bind(*args, **kwargs).arguments
         ours = options["conf"].environment_type == ENVIRONMENT_TYPE
-        with as_user_errors(), context(command, options) if ours else contextlib.nullcontext():
+        with as_user_errors(), _measuring(command, options) if ours else contextlib.nullcontext():
             return stock(**options)
 
     command.run = staticmethod(wrapper)
@@ -168,7 +173,7 @@ def measuring_in(session: Session) -> Iterator[list[bool]]:
             iter_results_for_machine_and_hash=existing_results,
             get_existing_hashes=existing_hashes,
         ),
-        replaced(find, Results=MergingResults, run_benchmarks=_skips_as_gaps(run_benchmarks)),
+        replaced(find, Results=MergingResults, run_benchmarks=run_benchmarks),
     ):
         yield saved
 
@@ -180,40 +185,3 @@ def _divert_results(conf: Any) -> None:
     if Path(conf.results_dir).is_dir():
         shutil.copytree(conf.results_dir, scratch, dirs_exist_ok=True)
     conf.results_dir = scratch
-
-
-def _skips_as_gaps(run_benchmarks: Callable[..., Any]) -> Callable[..., Any]:
-    """`asv find` steps over a failed commit, but takes a skipped one's NaN for a measurement."""
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        results = run_benchmarks(*args, **kwargs)
-
-        def values(*key: Any) -> list[float | None]:
-            return [None if v is None or math.isnan(v) else v for v in results.get_result_value(*key)]
-
-        return types.SimpleNamespace(
-            save=results.save, errcode=copy.copy(results.errcode), get_result_value=values
-        )
-
-    return wrapper
-
-
-@contextlib.contextmanager
-def _comparing(command: Any, options: dict[str, Any]) -> Iterator[None]:
-    """Without --machine, picks the one machine that measured both commits, or else this one."""
-    if options.get("machine") is None:
-        conf = options["conf"]
-        holders = [_machines_with(conf, options[key]) for key in ("hash_1", "hash_2")]
-        candidates = holders[0] & holders[1]
-        if len(candidates) > 1:
-            candidates &= {identify_device().machine}
-        if candidates:
-            (options["machine"],) = candidates
-            log.info(f"Comparing on {options['machine']}")
-    yield
-
-
-def _machines_with(conf: Any, revision: str) -> set[str]:
-    with contextlib.suppress(NoSuchNameError):
-        revision = get_repo(conf).get_hash_from_name(revision)
-    return {path.parent.name for path in result_paths(Path(conf.results_dir), revision)}

@@ -10,7 +10,7 @@ from perftrack.errors import PerftrackError
 
 @contextlib.contextmanager
 def replaced(owner: object, **attributes: object) -> Iterator[None]:
-    """`owner` is a module or a class that defines these attributes itself."""
+    """`owner` is a module, a class or an object that defines these attributes itself."""
     originals = {name: vars(owner)[name] for name in attributes}
     try:
         for name, value in attributes.items():

@@ -12,11 +12,22 @@ from asv.runner import BenchmarkResult
 
 from perftrack.asv_plugin.patching import as_user_errors, replaced
 from perftrack.store.benchmarks import Benchmark, Entry, SeriesKey, benchmarks_of, series_name
-from perftrack.store.documents import checking
+from perftrack.store.documents import checking, reading
 from perftrack.store.results import Result, load, load_for_run, result_paths, updating
 from perftrack.store.sidefile import Details, Run, Series
 
 _stock_load = Results.load.__func__
+_stock_load_json = util.load_json
+
+
+def load_json(path: str, api_version: int | None = None, js_comments: bool = False) -> Any:
+    """In place of `util.load_json`, so that machine.json and benchmarks.json open as the results do."""
+    if js_comments or not Path(path).is_file():
+        return _stock_load_json(path, api_version, js_comments)
+    with as_user_errors(), reading(Path(path), api_version) as data:
+        if api_version is not None:
+            del data["version"]
+        return data
 
 
 def load_through_store(cls: type, path: str, machine_name: str | None = None) -> Any:

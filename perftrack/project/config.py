@@ -96,6 +96,8 @@ class ConfigFile:
         self._text = text = read_text(path, str(path))
         try:
             self.settings = json5.loads(text)
+        except RecursionError as error:
+            raise PerftrackError(f"{path}, line 1: the settings are nested too deeply to read.") from error
         except ValueError as error:
             raise self._syntax_mistake(text, str(error)) from error
         self._check()

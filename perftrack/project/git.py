@@ -1,6 +1,7 @@
-"""All that perftrack asks of git. Nothing here writes to the user's repository."""
+"""All that perftrack asks of git. Nothing here changes the user's files, refs or index."""
 
 import datetime
+import os
 import shutil
 import subprocess
 from collections.abc import Collection, Iterable
@@ -8,28 +9,34 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from perftrack.errors import PerftrackError
+from perftrack.project.git_variables import clean_environment, hook_index
 
 DEEPEN = "run `git fetch --unshallow`, or check out with `fetch-depth: 0`"
 SHALLOW_WARNING = f"This clone is shallow, so older commits are left out. To get them, {DEEPEN}."
 
 
 class Repository:
-    def __init__(self, path: Path, is_root: bool = False) -> None:
+    def __init__(self, path: Path, is_root: bool = False, **variables: str) -> None:
         """`path` is any folder in the working tree. A bare repository has none, and needs `is_root`."""
-        self.root = path
+        self.root, self._variables = path, variables
         if not is_root:
             self.root = Path(self.run("rev-parse", "--show-toplevel").rstrip("\n"))
 
-    def run(self, *arguments: str) -> str:
+    def run(self, *arguments: str, stdin: str = "") -> str:
         try:
             done = subprocess.run(
-                ["git", *arguments], cwd=self.root, capture_output=True, text=True, errors="surrogateescape"
+                ["git", *arguments],
+                cwd=self.root,
+                env=clean_environment() | self._variables,
+                input=os.fsencode(stdin),
+                capture_output=True,
             )
         except OSError as error:
             raise PerftrackError(f"Cannot run git in {self.root}: {error}") from error
         if done.returncode:
-            raise PerftrackError(f"git {arguments[0]} failed in {self.root}: {done.stderr.strip()}")
-        return done.stdout
+            command = next(word for word in arguments if word != "-c" and "=" not in word)
+            raise PerftrackError(f"git {command} failed in {self.root}: {os.fsdecode(done.stderr).strip()}")
+        return os.fsdecode(done.stdout)
 
     def ask(self, *arguments: str) -> str | None:
         """git's output, or None if it fails."""
@@ -70,9 +77,11 @@ class Repository:
         return self.ask("check-ignore", "--", str(path)) is not None
 
     def merge_base(self, branch: str) -> str:
+        """The nearest commit that HEAD shares with a branch, here or on its remote, which may be ahead."""
         tip = self.resolve(self.known_as(branch))
+        remotes = filter(self.has, (f"{branch}@{{upstream}}", f"refs/remotes/origin/{branch}"))
         try:
-            return self.run("merge-base", "HEAD", tip).strip()
+            return self.run("merge-base", "HEAD", tip, *remotes).strip()
         except PerftrackError:
             raise PerftrackError(f"HEAD and {branch} share no commit.{self.shallow_hint()}") from None
 
@@ -83,28 +92,55 @@ class Repository:
     def shallow_hint(self) -> str:
         return f" This clone is shallow: {DEEPEN}." if self.shallow else ""
 
-    def share_history(self, target: Path) -> None:
-        """Make `target` a clone that sees every commit of this one. It gets no files."""
-        if not (target / ".git").is_dir():
-            self.run("clone", "--quiet", "--shared", "--no-checkout", ".", str(target.absolute()))
-        if self.shallow:  # git then ignores --shared, and copies the local branches alone
-            own = self.root / self.run("rev-parse", "--git-common-dir").rstrip("\n")
-            (target / ".git/objects/info/alternates").write_text(f"{own / 'objects'}\n")
-            shutil.copyfile(own / "shallow", target / ".git/shallow")
+    def git_path(self, name: str) -> Path:
+        """Where a file of the .git folder is, in a linked worktree too."""
+        return (self.root / self.run("rev-parse", "--git-path", name).rstrip("\n")).resolve()
+
+    def remote_url(self) -> str:
+        """What git starts a submodule's relative URL from: the remote, or else this repository."""
+        remote = self.ask("config", f"branch.{self.current_branch()}.remote") or "origin"
+        url = self.ask("config", f"remote.{remote}.url") or "."
+        return url if ":" in url.partition("/")[0] else os.path.abspath(self.root / url)
+
+    def fetch_files(self, commit: str) -> None:
+        """Have a partial clone download what it lacks of a commit, as it does for any `git show`."""
+        if self.ask("config", "--get-regexp", r"^(remote\..*\.promisor|extensions\.partialclone)$"):
+            empty = self.run("hash-object", "-t", "tree", "--stdin").strip()
+            # A diff asks for all the files in one request.
+            diff = ("diff-tree", "-r", "--shortstat", empty, commit)
+            try:
+                self.run("-c", "gc.auto=0", "-c", "maintenance.auto=false", *diff)
+            except PerftrackError as error:
+                raise PerftrackError(
+                    f"This clone is partial, and its remote did not send the files of {commit[:8]}. {error}"
+                ) from error
+
+    def staged(self) -> "Repository | None":
+        """Inside one of this repository's commit hooks, a view of it with the index being committed."""
+        index = hook_index()
+        if index and (path := (self.root / index).resolve()).parent == self.git_path("index").parent:
+            return Repository(self.root, is_root=True, GIT_INDEX_FILE=str(path))
+        return None
 
     def copy_working_tree(self, target: Path, leave_out: Collection[Path] = ()) -> None:
-        """Tracked and untracked files as they are on disk, without ignored ones."""
+        """Tracked and untracked files, without ignored ones. In a commit hook, tracked ones are as staged."""
         target.mkdir(parents=True, exist_ok=True)
-        listing = self.run("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-        for name in set(listing.split("\0")) - {""}:
+        staged = self.staged()
+
+        def listed(*kinds: str) -> set[str]:
+            names = set((staged or self).run("ls-files", "-z", *kinds).split("\0")) - {""}
+            return {name for name in names if not any(map((self.root / name).is_relative_to, leave_out))}
+
+        for name in listed("--cached", "--others", "--exclude-standard"):
             source = self.root / name
-            if any(source.is_relative_to(folder) for folder in leave_out):
-                continue
             if source.is_symlink() or source.is_file():
                 (target / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(source, target / name, follow_symlinks=False)
             elif (source / ".git").exists():
                 Repository(source).copy_working_tree(target / name)
+        if staged:
+            options = ("--force", "-z", f"--prefix={target.absolute()}/", "--stdin")
+            staged.run("checkout-index", *options, stdin="\0".join(listed("--modified")))
 
 
 @dataclass(frozen=True)

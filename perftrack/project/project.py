@@ -4,6 +4,7 @@ from pathlib import Path
 
 from perftrack.errors import PerftrackError
 from perftrack.project.build import has_steps
+from perftrack.project.clone import share_history
 from perftrack.project.config import ConfigFile, find_config
 from perftrack.project.git import Repository
 from perftrack.project.layout import project_packages
@@ -54,8 +55,9 @@ class Project:
 
     def copy_working_tree(self, target: Path) -> None:
         if has_steps(self.conf, self.source_dir):  # a build may ask git for its version
-            self.repository.share_history(target)
-            Repository(target).run("read-tree", "HEAD")
+            clone = share_history(self.repository, target)
+            clone.run("update-ref", "--no-deref", "HEAD", self.repository.resolve("HEAD"))
+            clone.run("read-tree", "HEAD")
         self.repository.copy_working_tree(target, leave_out=self.generated_dirs)
 
     def in_checkout(self, path: Path, tree: Path) -> Path:

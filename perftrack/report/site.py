@@ -18,7 +18,7 @@ from perftrack.judge.history import History
 from perftrack.report import chart_data, exports, links, overview, wording
 from perftrack.report.links import slug
 from perftrack.store.columns import State
-from perftrack.text import quantity, rate
+from perftrack.text import printable, quantity, rate
 from perftrack.worker.parallel import parallel_map
 
 _DataFile = tuple[str, Callable[[], Any]]
@@ -36,7 +36,7 @@ def write_site(
     templates = _templates()
     templates.globals.update(project=project, commit_url=commit_url, history=history, analyses=analyses)
     for page in _PAGES:
-        _write(folder / f"{page}.html", templates.get_template(f"{page}.html").render(page=page))
+        _write(folder / f"{page}.html", printable(templates.get_template(f"{page}.html").render(page=page)))
     _write(folder / "current.csv", exports.current_csv(analyses))
     _write(folder / "changes.csv", exports.changes_csv(analyses))
     _write(folder / "summary.md", exports.summary_markdown(project, history, analyses))

@@ -1,21 +1,26 @@
 """Reads and writes the JSON files of a results folder, and says why one is unreadable."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from perftrack.errors import PerftrackError
-from perftrack.files import write_atomic
+from perftrack.files import conflict_line, write_atomic
 
 SUITE_FILE, MACHINE_FILE = "benchmarks.json", "machine.json"
 ASV_FORMAT = 2
 """Of result files and of benchmarks.json."""
+MOST_MEBIBYTES, MOST_LEVELS = 256, 100
+"""The limits on one file. A result of a thousand series takes under 1 MiB, and nests 6 deep."""
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
 class UnreadableFileError(PerftrackError):
-    """`damaged` is false for a file that may be sound: it has another format, or cannot be opened."""
+    """`damaged` is false for a file that may be sound: another format, over a limit, or in a merge."""
 
     def __init__(self, path: Path, reason: str, damaged: bool = True) -> None:
         super().__init__(path, reason, damaged)
@@ -43,11 +48,35 @@ def checking(path: Path) -> Iterator[None]:
 def reading(path: Path, asv_format: int | None = None) -> Iterator[Any]:
     """A file's JSON, to be decoded inside the block."""
     with checking(path):
-        data = json.loads(path.read_bytes())
+        data = _parse(path)
         if asv_format is not None and (found := data["version"]) != asv_format:
             advice = "older; run `asv update`" if found < asv_format else "newer; upgrade asv"
             raise UnreadableFileError(path, f"it has asv's format {found}, which is {advice}", damaged=False)
         yield data
+
+
+def _parse(path: Path) -> Any:
+    if path.stat().st_size > MOST_MEBIBYTES * 2**20:
+        raise UnreadableFileError(path, f"it is larger than the limit of {MOST_MEBIBYTES} MiB", damaged=False)
+    raw = path.read_bytes()
+    try:
+        if _depth(raw) > MOST_LEVELS:
+            raise RecursionError
+        return json.loads(raw)
+    except RecursionError:
+        reason = f"it is nested deeper than the limit of {MOST_LEVELS} levels"
+    except json.JSONDecodeError as error:
+        if not (line := conflict_line(error.doc)):
+            raise
+        reason = f"it has a merge conflict in line {line}; keep one side with `git checkout --ours FILE`"
+    raise UnreadableFileError(path, reason, damaged=False)
+
+
+def _depth(raw: bytes) -> int:
+    """How deep the brackets outside of strings go."""
+    marks = raw.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in raw else raw
+    brackets = b"".join(marks.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')[::2])
+    return max(itertools.accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0)
 
 
 def write_json(path: str | Path, data: Any, api_version: int | None = None, compact: bool = False) -> None:

@@ -22,10 +22,11 @@ from perftrack.store.documents import (
     write_json,
 )
 from perftrack.store.sidefile import Details, Status, read_details, side_path, write_details
+from perftrack.store.superseded import keep_superseded
 
 _STATS = ("stats_ci_99_a", "stats_ci_99_b", "stats_q_25", "stats_q_75", "stats_number", "stats_repeat")
 _FIELDS = ("result", "params", "version", "started_at", "duration", *_STATS, "samples", "profile")
-_FIELDS_BY_SERIES = ("result", *_STATS, "samples")
+FIELDS_BY_SERIES = ("result", *_STATS, "samples")
 
 
 class Result:
@@ -72,7 +73,7 @@ class Result:
         """False if a run was interrupted in this benchmark, or selected only some of its series."""
         details = self.details
         return not side_path(self.path).exists() or not any(
-            name not in details.series and (details.unfinished or _is_blank(value))
+            name not in details.series and (details.unfinished or is_blank(value))
             for name, value in self.by_series(benchmark).items()
         )
 
@@ -94,7 +95,7 @@ class Result:
             records = self.details.series.items()
             self.details.series = {key: found for key, found in records if key.partition("(")[0] != benchmark}
         fields = {name: value for name, value in source.benchmarks[benchmark].items() if value is not None}
-        for field in _FIELDS_BY_SERIES:
+        for field in FIELDS_BY_SERIES:
             old, new = self.by_series(benchmark, field), source.by_series(benchmark, field)
             merged = [new[name] if name in names else old.get(name) for name in new]
             fields[field] = merged if any(item is not None for item in merged) else None
@@ -156,7 +157,11 @@ def updating(path: Path, unfinished: bool = False) -> Iterator[Result]:
         if unfinished and not result.details.unfinished:
             result.details.unfinished = True
             write_details(side_path(path), result.details)
+        before = (
+            Details(dict(result.details.runs), dict(result.details.series)) if result.header else Details()
+        )
         yield result
+        keep_superseded(path, before, result.details)
         result.details.unfinished = unfinished
         dump(result)
 
@@ -175,5 +180,5 @@ def _load_or_set_aside(path: Path) -> Result:
             logging.getLogger(__name__).warning(f"{error}. It is set aside as {moved.name}.")
 
 
-def _is_blank(value: Any) -> bool:
+def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))

@@ -6,6 +6,8 @@ import re
 import resource
 import shlex
 import shutil
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -90,7 +92,7 @@ def test_every_kind_of_damage_is_named_and_the_rest_is_published(project):
     first, second, third, fourth, fifth, sixth, *_ = project.files
     first.write_text("")
     second.write_text("null")
-    third.write_text(third.read_text().replace("[[1]", '[["fast"]'))
+    third.write_text(third.read_text().replace("[[1]", "[[1, 1]"))
     fourth.write_bytes(b"\xff\xfe\xfd")
     sides = fifth.with_suffix(".perftrack"), sixth.with_suffix(".perftrack")
     sides[0].write_text('{"format": 1')
@@ -117,8 +119,7 @@ def test_a_failed_publish_leaves_the_old_site_whole(project):
     for path in project.files:
         path.write_text("")
     assert "No result could be read" in project.publish(status=1)
-    # As a publish leaves it that was killed between its two renames.
-    project.html.rename(project.path / ".html.old")
+    (project.path / ".html.draft").mkdir()  # as a killed publish leaves it
     (project.results / "benchmarks.json").write_text("null")
     assert "benchmarks.json" in project.publish(status=1)
     assert contents(project.html) == site and set(project.path.iterdir()) == neighbours
@@ -130,6 +131,33 @@ def test_a_folder_of_other_files_is_not_replaced(project, folder, cause):
     before = contents(project.path / folder)
     assert cause in project.publish("--html-dir", folder, status=1)
     assert contents(project.path / folder) == before
+
+
+def test_odd_text_values_and_marks_spoil_nothing_and_a_checkout_stays(tmp_path):
+    odd = "suite.track_odd"
+    project = MadeUp(tmp_path, [f"Commit \x1b[31m{n}\x08\uffff" for n in range(8)], {TIME: [], odd: []})
+    for n, value in enumerate([1, 1, float("inf"), float("nan"), [1, 2], "fast", {}, 1]):
+        project.record(n, {(TIME, ""): Measured(1 + (n >= 4)), (odd, ""): Measured(value, None)})
+    for path in project.results.rglob("*.*"):
+        path.write_text(path.read_text(), encoding="utf-8-sig")
+    project.git("init", "html")
+    (project.html / "CNAME").write_text("speed.example.invalid")
+    own = contents(project.html)
+
+    output = project.publish()
+    assert "G: commits 8, open regressions 1" in output and "damaged" not in output
+    assert own.items() < contents(project.html).items()
+    (entry,) = ElementTree.parse(project.html / "regressions.xml").findall("{*}entry")
+    assert entry.find("{*}content").text.endswith("Commit \ufffd[31m4\ufffd\ufffd")
+    for name in ("index.html", "changes.html", "changes.csv", "current.csv", "summary.md"):
+        assert "\x1b" not in (project.html / name).read_text()
+
+    def asv(*arguments):
+        command = [sys.executable, "-m", "asv", *arguments]
+        return subprocess.run(command, cwd=project.path, capture_output=True, text=True).stdout
+
+    assert TIME in asv("show", project.commits[0])
+    assert "would delete" in asv("gh-pages", "--no-push") and own.items() < contents(project.html).items()
 
 
 def test_branches_ranges_and_asvs_regression_settings(project):

@@ -52,6 +52,8 @@ def test_comments_trailing_commas_marks_and_line_ends(tmp_path, encoding, line_e
         ('"packages"', '"package"', 'line 8: unknown key "package"'),
         (SAVED, "[]", "line 1: the settings must be one object"),
         (SAVED, "", "line 1: the file is empty"),
+        pytest.param(SAVED, "[" * 5000, "line 1: the settings are nested too deeply", id="deep"),
+        ('    "repo"', '<<<<<<< HEAD\n    "repo"', "line 5: a merge conflict"),
     ],
 )
 def test_a_mistake_names_the_file_and_the_line(tmp_path, right, wrong, message):

@@ -72,6 +72,9 @@ def test_the_supported_versions_are_those_that_the_package_asks_for():
         ({"branches": ["master"]}, "problem", "no commit on 'master'"),
         ({"branches": "main"}, "problem", 'line 1: "branches" must be'),
         ({"perftrack": {"packages": ["toi"]}}, "warning", "no package 'toi'"),
+        ({"matrix": {"req": {"numpy": []}, "env": {"A": ["1", "2"]}}}, "ok", "tracks toy"),
+        ({"matrix": {"req": {"asv": ["0.5", "0.6"]}}}, "problem", "asks for asv 0.5"),
+        ({"pythons": ["2.7"]}, "problem", "not 2.7"),
     ],
 )
 def test_the_project_is_checked(tmp_path, settings, level, words):
@@ -79,6 +82,7 @@ def test_the_project_is_checked(tmp_path, settings, level, words):
     toy.commit_kernel()
     (finding,) = check_project(toy.path / "asv.conf.json")
     assert finding.level == level and words in str(finding)
+    assert not (toy.path / ".asv").exists()
 
 
 def test_a_visit_covers_every_topic_and_fails_on_a_problem(toy):

@@ -20,6 +20,8 @@ def check_project(config: Path | None) -> list[Finding]:
     try:
         project = Project(config)
         findings += _check_settings(project)
+        if project.conf.environment_type == ENVIRONMENT_TYPE:
+            findings += _check_matrix(project)
         if project.source_dir.is_dir():  # not a URL
             findings += _check_clone(project)
         accepted.read(project.folder / accepted.FILE_NAME)
@@ -41,6 +43,18 @@ def _check_settings(project: Project) -> Iterator[Finding]:
     if not (project.benchmark_dir / "__init__.py").is_file():
         text = f"{place('benchmark_dir')}: {project.benchmark_dir} has no __init__.py"
         yield Finding("problem", "project", text, "Add an empty one, or correct the folder's name.")
+
+
+def _check_matrix(project: Project) -> Iterator[Finding]:
+    if keys := [key for key in ("matrix", "pythons", "include") if project.file.settings.get(key)]:
+        try:
+            # Imported here: the doctor must still run where asv is missing or has another version.
+            from perftrack.asv_plugin.checkouts import matrix_refusals
+        except ImportError:
+            return  # the check of the versions says so
+        for reason in matrix_refusals(project):
+            text = f"{project.file.place(keys[0])}: this Python cannot serve the matrix"
+            yield Finding("problem", "project", text, reason)
 
 
 def _check_clone(project: Project) -> Iterator[Finding]:

@@ -71,7 +71,7 @@ def _settings(repository: Repository, packages: Sequence[str], branch: str | Non
     if branch is None:
         raise PerftrackError("Cannot tell which is the main branch. Name it with --branch.")
     settings = minimal_settings(name, branch) | {
-        # These must be unused: asv imports every file in benchmark_dir, and replaces html_dir.
+        # These must be unused: asv imports every file in benchmark_dir, and fills html_dir.
         "benchmark_dir": _unused(root, "benchmarks"),
         "env_dir": ".asv/env",
         "results_dir": _unused(root, "results"),
