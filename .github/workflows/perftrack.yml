@@ -3,6 +3,8 @@
 # Before you add the runner, set Settings > Actions > General > "Require approval for all external
 # contributors". A pull request can edit this file, so nothing in it can stand in for that setting.
 # For the report, set Settings > Pages > Source to "GitHub Actions".
+# For a runner with other labels, edit both `runs-on` lines. A repository variable would not do,
+# because a fork's pull request gets none.
 name: perftrack
 
 on:
@@ -14,9 +16,10 @@ on:
 permissions:
   contents: read
 
+# Only a new push makes a running gate pointless. The run that a label starts waits for it.
 concurrency:
   group: perftrack-${{ github.ref }}
-  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+  cancel-in-progress: ${{ github.event.action == 'synchronize' }}
 
 defaults:
   run:
@@ -45,7 +48,7 @@ jobs:
 
   gate:
     needs: approval
-    runs-on: ${{ fromJSON(vars.PERFTRACK_RUNNER || '["self-hosted", "gpu"]') }}
+    runs-on: ${{ fromJSON('["self-hosted", "gpu"]') }}
     timeout-minutes: 120
     steps:
       - uses: actions/checkout@v5
@@ -68,7 +71,7 @@ jobs:
 
   track:
     if: github.event_name == 'push'
-    runs-on: ${{ fromJSON(vars.PERFTRACK_RUNNER || '["self-hosted", "gpu"]') }}
+    runs-on: ${{ fromJSON('["self-hosted", "gpu"]') }}
     timeout-minutes: 720
     permissions:
       contents: write
@@ -84,6 +87,7 @@ jobs:
           make_venv track
           echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
       - name: Restore earlier results
+        id: restore
         run: |
           if git rev-parse --quiet --verify "origin/$RESULTS_BRANCH"; then
             git restore --source "origin/$RESULTS_BRANCH" --overlay -- "$RESULTS"
@@ -97,23 +101,39 @@ jobs:
           pushed=$(git rev-list --count --first-parent "$BEFORE..HEAD" 2>/dev/null || echo 0)
           asv run --config "$CONFIG" --skip-existing "HEAD --max-count=$((pushed + 10))" || [ $? -eq 2 ]
       # On a branch of their own: on the main one, each would be another commit to measure.
+      # Each attempt adds this job's results to the branch as it then is, so that none is ever lost.
       - name: Store the results
-        if: always()
+        if: always() && steps.restore.outcome == 'success'
         env:
           TOKEN: ${{ github.token }}
         run: |
           [ -d "$RESULTS" ] || exit 0
-          export GIT_INDEX_FILE="$RUNNER_TEMP/results-index"
-          git add --force -- "$RESULTS"
-          tree=$(git write-tree)
-          parent=$(git rev-parse --quiet --verify "origin/$RESULTS_BRANCH" || true)
-          [ -z "$parent" ] || [ "$tree" != "$(git rev-parse "$parent^{tree}")" ] || exit 0
-          commit=$(git -c user.name=perftrack -c user.email=perftrack@users.noreply.github.com \
-            commit-tree "$tree" ${parent:+-p "$parent"} -m "Measure up to $GITHUB_SHA")
-          # shellcheck disable=SC2016
-          git -c credential.helper= \
-            -c credential.helper='!f() { echo username=x-access-token; echo "password=$TOKEN"; }; f' \
-            push origin "$commit:refs/heads/$RESULTS_BRANCH"
+          remote() {
+            # shellcheck disable=SC2016
+            git -c credential.helper= \
+              -c credential.helper='!f() { echo username=x-access-token; echo "password=$TOKEN"; }; f' "$@"
+          }
+          for attempt in 1 2 3 4 5 6 7 8; do
+            scratch=$(mktemp -d "$RUNNER_TEMP/results.XXXXXX")
+            remote fetch origin "+refs/heads/$RESULTS_BRANCH:refs/remotes/origin/$RESULTS_BRANCH" || true
+            parent=$(git rev-parse --quiet --verify "origin/$RESULTS_BRANCH" || true)
+            stored() { GIT_INDEX_FILE="$scratch/index" git "$@"; }
+            stored read-tree "${parent:---empty}"
+            stored ls-files -z --deleted -- "$RESULTS" | stored checkout-index -z --stdin
+            if ! stored diff --quiet -- "$RESULTS"; then
+              stored checkout-index --all --prefix="$scratch/"
+              python -m perftrack.store.merge "$scratch/$RESULTS" "$RESULTS"
+            fi
+            stored add --force --ignore-removal -- "$RESULTS"
+            tree=$(stored write-tree)
+            [ -z "$parent" ] || [ "$tree" != "$(git rev-parse "$parent^{tree}")" ] || exit 0
+            commit=$(git -c user.name=perftrack -c user.email=perftrack@users.noreply.github.com \
+              commit-tree "$tree" ${parent:+-p "$parent"} -m "Measure up to $GITHUB_SHA")
+            if remote push origin "$commit:refs/heads/$RESULTS_BRANCH"; then exit 0; fi
+            sleep $((RANDOM % attempt + attempt - 1))
+          done
+          echo "::error::The results could not be pushed to $RESULTS_BRANCH."
+          exit 1
       - name: Write the report
         run: asv publish --config "$CONFIG" --html-dir "$RUNNER_TEMP/report"
       - uses: actions/upload-pages-artifact@v4

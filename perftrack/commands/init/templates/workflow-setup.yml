@@ -1,6 +1,4 @@
-      # PERFTRACK_VENV names a virtual environment on the runner, with torch, perftrack and what the
-      # project imports. Without it, they are taken from the runner's PATH.
+      # Set PERFTRACK_VENV in the runner's own .env file, to a virtual environment with torch, perftrack
+      # and what the project imports. Without it, they are taken from the runner's PATH.
       - name: Choose the Python environment
-        env:
-          VENV: ${{ vars.PERFTRACK_VENV }}
-        run: if [ -n "$VENV" ]; then echo "$VENV/bin" >> "$GITHUB_PATH"; fi
+        run: if [ -n "${PERFTRACK_VENV:-}" ]; then echo "$PERFTRACK_VENV/bin" >> "$GITHUB_PATH"; fi
