@@ -87,7 +87,6 @@ class CommitRun:
             details = details_file.read()
         if result.errcode == WRONG_PACKAGE_STATUS:
             raise WrongPackageError(result.stderr)
-        result = _failed_unless_number(result)
         if self._path:
             record = self._describe(series, result, details)
             self._results.note(series.name, record, self._session.run)
@@ -201,16 +200,6 @@ def _why_unstarted(stderr: str) -> str:
     stage, *output = stderr.strip().splitlines()
     cause = [line for line in output if line.strip() and not line.startswith("asv: ")][-1:] or output[-1:]
     return ": ".join([stage.removeprefix("asv: "), *cause])[:_MESSAGE_LENGTH]
-
-
-def _failed_unless_number(result: Any) -> Any:
-    # Imported here: asv's other commands should not wait for numpy.
-    from perftrack.store.columns import value_problem
-
-    if problem := value_problem(result.result[0]):
-        stderr = f"{result.stderr}\n{problem}".lstrip()
-        return result._replace(result=[None], samples=[None], number=[None], errcode=1, stderr=stderr)
-    return result
 
 
 def _outcome(result: Any) -> tuple[Status, str | None]:

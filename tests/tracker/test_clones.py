@@ -14,9 +14,8 @@ from tests.tracker.toy import Repo, Toy
 NUMBER_SUITE = """
 import os
 import toy
-from perftrack import DeviceBenchmark
 
-class Number(DeviceBenchmark):
+class Number:
     def track_number(self):
         assert not {"GIT_DIR", "GIT_INDEX_FILE", "GIT_AUTHOR_DATE"} & os.environ.keys()
         return toy.NUMBER
@@ -83,7 +82,7 @@ def test_asv_run_in_a_hook_of_a_partial_clone_with_values_that_are_no_numbers(tm
     output = toy.asv("run", "main", status=2, GIT_DIR=str(git), GIT_INDEX_FILE=str(git / "index"))
     name = "suite.Number.track_number"
     assert [toy.values(commit)[name] for commit in commits] == [1, None, None, 4], output
-    assert "it returned [1, 2]" in toy.details(commits[1])["series"][name]["message"]
+    assert "returned [1, 2]" in toy.details(commits[1])["series"][name]["message"]
     assert state(toy) == before
 
 

@@ -113,9 +113,9 @@ def test_the_machine_is_named_after_its_device_not_its_host(history):
 def test_compare_shows_the_slowdown_and_the_growth(history):
     commits = history.commits
     table = history.asv("compare", commits["fast"], commits["slow"], "--only-changed")
-    assert re.search(rf"\| \+ .*{re.escape(TIME)}", table)
+    assert re.search(rf"(?m)^slower +{re.escape(TIME)}", table)
     table = history.asv("compare", commits["slow"], commits["hungry"], "--only-changed")
-    assert re.search(rf"\| \+ .* 4(\.00)? .*{re.escape(PEAK)}", table)
+    assert re.search(rf"(?m)^more memory +{re.escape(PEAK)} .* 4\.000 ", table)
 
 
 def test_explain_names_the_extra_launch(history):
