@@ -225,9 +225,14 @@ def calibrate(
     ] = None,
     stock_runs: Annotated[int, typer.Option(min=0, help="Runs of `asv continuous`.")] = 1,
     overhead: Annotated[bool, typer.Option(help="Time the warm worker beside stock asv.")] = True,
+    no_stock: Annotated[
+        bool, typer.Option("--no-stock", help="Run the gate alone: --stock-runs 0 --no-overhead.")
+    ] = False,
 ) -> None:
     """Count the gate's false alarms and misses on this device."""
     from perftrack.commands.calibrate.run import calibrate as findings
 
+    if no_stock:
+        stock_runs, overhead = 0, False
     for line in findings(runs, unchanged, planted, slowdown and slowdown / 100, stock_runs, overhead):
         print(line, flush=True)

@@ -89,7 +89,7 @@ def test_odd_values_a_growing_process_and_a_new_argument_are_each_judged(toy):
     toy.write("toy/__init__.py", "TABLE, INFINITE, LIST = 2**24, 1e999, [1, 2]\ndef work(n): return n")
     rows = gate(toy, status=1)
     assert list(verdicts(rows).values()) == ["more memory", "newly failing", "newly failing", "higher"]
-    assert "not one finite number" in rows["suite.track_infinite"]["notes"][0]
+    assert "returned inf" in rows["suite.track_infinite"]["notes"][0]
     assert rows["suite.track_work"]["ratio"] == pytest.approx(5)
     assert "the base ran its own benchmark" in toy.output
 

@@ -6,7 +6,9 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+from typer.testing import CliRunner
 
+from perftrack.commands.cli import app
 from perftrack.commands.gate import pairs, run
 from perftrack.errors import PerftrackError
 from perftrack.judge import accepted
@@ -194,6 +196,11 @@ def test_a_mistake_in_the_accepted_file_names_its_line(tmp_path, text, message):
     (tmp_path / accepted.FILE_NAME).write_text(text)
     with pytest.raises(PerftrackError, match=f"{accepted.FILE_NAME}.*{message}"):
         accepted.read(tmp_path / accepted.FILE_NAME)
+
+
+def test_calibrate_can_leave_stock_asv_out(monkeypatch):
+    monkeypatch.setattr("perftrack.commands.calibrate.run.calibrate", lambda *options: [options[4:]])
+    assert CliRunner().invoke(app, ["calibrate", "--no-stock"]).output == "(0, False)\n"
 
 
 def test_names_stay_text_in_markdown():
