@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,22 @@ from asv_runner.benchmarks import benchmark_types
 from asv_runner.benchmarks._base import _get_first_attr
 from asv_runner.benchmarks.peakmem import PeakMemBenchmark
 from asv_runner.benchmarks.time import TimeBenchmark
-from asv_runner.benchmarks.track import TrackBenchmark
 
+from perftrack.asv_plugin.plain_types import Track
+from perftrack.measure.device import exclusive, on_gpu
 from perftrack.measure.memory import peak_bytes
 from perftrack.measure.records import rounded
 from perftrack.measure.state import seed
-from perftrack.measure.timers import Call, Timer, make_timer, take_samples
+from perftrack.measure.timers import (
+    Call,
+    make_bottleneck_timer,
+    make_timer,
+    refuse_unjoined_work,
+    take_samples,
+)
 from perftrack.measure.trace import trace_kernels
 from perftrack.store.sidefile import to_json
+from perftrack.suite.audit import Audit
 from perftrack.suite.benchmark import DeviceBenchmark, KernelBenchmark
 
 # (class, shape, mode) triples whose results this process has found within tolerance.
@@ -80,17 +89,42 @@ class DeviceTime(OnDevice, TimeBenchmark):
         super().__init__(name, func, attr_sources)
         self.rounds = int(self.attribute("rounds", 1))
 
-    def make_timer(self) -> Timer:
-        self._call = self.checked_call()
-        return make_timer(self._call, self.wall)
+    @property
+    def _is_bottleneck(self) -> bool:
+        """Whether this is the wall time of a shape that is not launch-bound."""
+        return self.wall and hasattr(self.func, "mode") and not self._build_params()[-1].launch_bound
+
+    def do_setup(self) -> bool:
+        if self._is_bottleneck and not on_gpu():
+            print(f"asv: skipped: {NotImplementedError('on a CPU every time is a wall time')!r}")
+            return True
+        return super().do_setup()
+
+    def start_timer(self) -> None:
+        self._call = call = self.checked_call()
+        self._timer = make_bottleneck_timer(call) if self._is_bottleneck else make_timer(call, self.wall)
+        instance, mode = self.kernel_benchmark, getattr(self.func, "mode", None)
+        self._audit = Audit(instance, mode, call, self._timer) if instance and mode else None
+
+    def sample(self, count: int | None) -> list[float]:
+        """Raises unless the call that they time passes its checks afterwards."""
+        samples = take_samples(self._timer, count)
+        if self.checked_elsewhere:
+            return samples
+        if self._audit:
+            self._audit.check(statistics.median(samples))
+        elif not self.wall:  # a wall time waits for every stream
+            with exclusive():
+                refuse_unjoined_work(self._call)
+        return samples
 
     def run(self, *params: Any) -> dict[str, Any]:
-        timer = self.make_timer()
+        self.start_timer()
         repeat = self.attribute("repeat")
-        samples = take_samples(timer, repeat[1] if isinstance(repeat, list | tuple) else repeat or None)
+        samples = self.sample(repeat[1] if isinstance(repeat, list | tuple) else repeat or None)
         if path := self.attribute("perftrack_details"):
             Path(path).write_text(json.dumps(self.details()))
-        return {"samples": [rounded(sample) for sample in samples], "number": timer.number}
+        return {"samples": [rounded(sample) for sample in samples], "number": self._timer.number}
 
     def details(self) -> dict[str, Any]:
         details: dict[str, Any] = {}
@@ -108,8 +142,8 @@ class DevicePeak(OnDevice, PeakMemBenchmark):
         return peak_bytes(self.checked_call())
 
 
-class DeviceTrack(OnDevice, TrackBenchmark):
-    stock = TrackBenchmark
+class DeviceTrack(OnDevice, Track):
+    stock = Track
 
 
 def register() -> None:

@@ -21,6 +21,11 @@ def start() -> None:
         roots, packages = json.loads(path.read_text())
         isolation.activate(isolation.Checkout(tuple(roots), tuple(packages)))
         atexit.register(_verify)
+    if Path(*sys.orig_argv[1:2]).match("asv/benchmark.py"):
+        # Imported here: a build's processes should not pay for asv_runner.
+        from perftrack.asv_plugin.plain_types import adapt_asv_runner
+
+        adapt_asv_runner()
 
 
 def _verify() -> None:

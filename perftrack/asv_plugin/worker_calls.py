@@ -3,10 +3,7 @@
 import contextlib
 import io
 import json
-import math
-import os
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,20 +15,27 @@ from asv_runner.run import _run
 from perftrack.asv_plugin import benchmark_types
 from perftrack.asv_plugin.benchmark_types import DeviceTime, OnDevice
 from perftrack.measure.device import current_device, gpu_uuid
+from perftrack.measure.memory import process_peak_on_device, reset_process_peak
 from perftrack.measure.records import Kernel
-from perftrack.measure.state import clean_slate, load_compiler
-from perftrack.measure.timers import Timer, take_samples
+from perftrack.measure.state import load_compiler
 from perftrack.measure.trace import trace_kernels
-from perftrack.suite.benchmark import KernelBenchmark, require
+from perftrack.suite.benchmark import KernelBenchmark, check_combinations
 from perftrack.suite.peers import measure_peers
+from perftrack.worker import fresh
 
 benchmark_types.register()
+_state = fresh.FreshState()
+import_packages = fresh.import_packages
 
 
 def discover(benchmark_dir: str) -> list[dict[str, Any]]:
     listing = io.StringIO()
-    list_benchmarks(benchmark_dir, listing)
-    return list(json.loads(listing.getvalue()))
+    with _state.importing_suite():
+        list_benchmarks(benchmark_dir, listing)
+    entries = list(json.loads(listing.getvalue()))
+    for entry in entries:
+        check_combinations(entry["name"], entry["params"])
+    return entries
 
 
 def kernel_classes(benchmark_dir: str) -> list[type[KernelBenchmark]]:
@@ -42,31 +46,25 @@ def kernel_classes(benchmark_dir: str) -> list[type[KernelBenchmark]]:
 
 def run(arguments: list[str], cwd: str) -> None:
     """Run one series, with the arguments that asv would give to a new process."""
-    _drop_spare_importers()
-    with contextlib.chdir(cwd), _keeping_affinity(), clean_slate():
+    with _fresh(*arguments[:2]), contextlib.chdir(cwd):
+        _drop_spare_importers()
         _run(arguments)
 
 
 def peers(benchmark_dir: str, benchmark_ids: list[str]) -> list[dict[str, Any]]:
     """The peers' values for some series of one class and one shape."""
     load_compiler()
-    loaded = [_load(benchmark_dir, benchmark_id) for benchmark_id in benchmark_ids]
-    if loaded[0].kernel_benchmark is None:
-        return [{} for _ in loaded]
-    requests = [(item.name.rpartition(".")[2], getattr(item.func, "mode", None)) for item in loaded]
-    with clean_slate():
+    _state.watch_bindings = False  # torch.compile changes its own settings, and takes seconds to import again
+    with _fresh(benchmark_dir, benchmark_ids[0]):
+        loaded = [_load(benchmark_dir, benchmark_id) for benchmark_id in benchmark_ids]
+        if loaded[0].kernel_benchmark is None:
+            return [{} for _ in loaded]
+        requests = [(item.name.rpartition(".")[2], getattr(item.func, "mode", None)) for item in loaded]
         loaded[0].kernel_benchmark.make_inputs(*loaded[0]._build_params())
         try:
             return measure_peers(loaded[0].kernel_benchmark, requests)
         finally:
             loaded.clear()
-
-
-def import_packages(packages: tuple[str, ...]) -> None:
-    """Raises if a package is broken, but not if the commit lacks it."""
-    for package in packages:
-        with contextlib.suppress(NotImplementedError):
-            require(package, "__name__")
 
 
 def warm_up() -> str | None:
@@ -84,36 +82,44 @@ class _OpenSeries:
     def open(self, benchmark_dir: str, benchmark_id: str, checked: bool) -> bool:
         """Replace the last series. False if this one is skipped. `checked` skips the check of its result."""
         self._cleanup.close()
+        self._cleanup.enter_context(_fresh(benchmark_dir, benchmark_id))
         self.benchmark = benchmark = _load(benchmark_dir, benchmark_id)
-        self.timer: Timer | None = None
-        self._cleanup.enter_context(clean_slate())
-        # Drops the tensors before `clean_slate` releases memory.
-        self._cleanup.callback(vars(self).update, benchmark=None, timer=None)
+        self._cleanup.callback(
+            vars(self).update, benchmark=None
+        )  # drops the tensors before memory is released
         if isinstance(benchmark, OnDevice):
             benchmark.checked_elsewhere = checked
+        else:
+            reset_process_peak()
         if self.benchmark.setup_cache_key is not None:
             self.benchmark.set_cache(self.benchmark.do_setup_cache())
         skipped = self.benchmark.do_setup()
         self._cleanup.callback(self.benchmark.do_teardown)
         if not skipped and isinstance(benchmark, DeviceTime):
-            self.timer = benchmark.make_timer()
+            benchmark.start_timer()
         return not skipped
 
     def trace(self) -> list[Kernel]:
         return trace_kernels(self.benchmark.checked_call())
 
     def sample(self, count: int) -> list[float]:
-        if self.timer is not None:
-            return take_samples(self.timer, count)
+        if isinstance(self.benchmark, DeviceTime):
+            return self.benchmark.sample(count)
         try:
             result = self.benchmark.do_run()
         except SkipNotImplemented:
             return []
-        values = result["samples"] if isinstance(result, dict) else [float(result)]
-        return [value for value in values if not math.isnan(value)]  # to asv, NaN is a skip
+        if self.benchmark.type == "peakmemory" and not isinstance(self.benchmark, OnDevice):
+            result += process_peak_on_device()
+        return list(result["samples"]) if isinstance(result, dict) else [float(result)]
 
 
 series = _OpenSeries()
+
+
+def _fresh(benchmark_dir: str, benchmark_id: str) -> contextlib.AbstractContextManager[None]:
+    owner = benchmark_id.partition("-")[0].rpartition(".")[0]
+    return _state.series(benchmark_dir, owner, lambda: _load(benchmark_dir, benchmark_id))
 
 
 def _load(benchmark_dir: str, benchmark_id: str) -> Any:
@@ -124,13 +130,3 @@ def _load(benchmark_dir: str, benchmark_id: str) -> Any:
 def _drop_spare_importers() -> None:
     """asv_runner adds an import hook for every series that it loads, and never removes it."""
     sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, SpecificImporter)]
-
-
-@contextlib.contextmanager
-def _keeping_affinity() -> Iterator[None]:
-    """Undoes a series' `cpu_affinity`, which asv_runner applies to the whole process."""
-    cores = os.sched_getaffinity(0)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)

@@ -1,12 +1,15 @@
 """Peak tensor memory of a call."""
 
+import contextlib
 import gc
 import itertools
+from pathlib import Path
 
 import torch
 from torch.autograd.profiler import profile
 
-from perftrack.measure.device import exclusive, on_gpu
+from perftrack.errors import PerftrackError
+from perftrack.measure.device import current_device, exclusive, on_gpu
 from perftrack.measure.timers import Call
 
 
@@ -20,14 +23,36 @@ def peak_bytes(call: Call) -> int:
         return _cuda_peak(call) if on_gpu() else _cpu_peak(call)
 
 
+def reset_process_peak() -> None:
+    """Forget the peak of resident memory so far, under which a benchmark's own could hide."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def process_peak_on_device() -> int:
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
+
+
 def _cuda_peak(call: Call) -> int:
-    # Counts requested bytes, because allocated bytes round up to whichever cached block is free.
     torch.cuda.synchronize()
+    before = _requested("current")
+    probe = torch.empty(1, dtype=torch.uint8, device=current_device())
+    if torch.cuda.get_allocator_backend() != "native" or _requested("current") == before:
+        raise PerftrackError(
+            "this CUDA allocator does not count requested bytes, so it gives no peak; take "
+            "backend:cudaMallocAsync out of PYTORCH_ALLOC_CONF, and unset PYTORCH_NO_CUDA_MEMORY_CACHING"
+        )
+    del probe
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    before = _requested("current")
     call.run()
     torch.cuda.synchronize()
-    return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
+    return _requested("peak") - before
+
+
+def _requested(which: str) -> int:
+    # Allocated bytes would round up to whichever cached block is free.
+    return int(torch.cuda.memory_stats().get(f"requested_bytes.all.{which}", 0))
 
 
 def _cpu_peak(call: Call) -> int:

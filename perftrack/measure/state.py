@@ -5,21 +5,27 @@ import ctypes
 import functools
 import gc
 import importlib
-import os
+import random
+import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from perftrack.measure.device import on_gpu
+from perftrack.measure.switches import put_back, read_switches
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 
 
-def seed() -> None:
+def seed(value: int = 0) -> None:
     # torch.manual_seed also queues a call, with a stack trace, for every backend that is absent.
-    torch.default_generator.manual_seed(0)
+    torch.default_generator.manual_seed(value)
     if on_gpu():
-        torch.cuda.manual_seed(0)
+        torch.cuda.manual_seed(value)
+    random.seed(value)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(value)
 
 
 @functools.cache
@@ -49,30 +55,19 @@ def keep_freed_memory() -> None:
 
 
 @contextlib.contextmanager
-def clean_slate() -> Iterator[None]:
-    """Start from a fixed seed, then put back torch's switches and the environment and release memory."""
-    cudnn = torch.backends.cudnn
-    environment = dict(os.environ)
-    grad, dtype, threads = torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_num_threads()
-    precision, deterministic = torch.get_float32_matmul_precision(), torch._C._get_deterministic_algorithms()
-    cudnn_switches = cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32
-    device = torch.get_default_device()
+def clean_slate(switches: dict[str, Any] | None = None, stuck: list[str] | None = None) -> Iterator[None]:
+    """Start from a fixed seed, then put back the process's switches and release memory.
+
+    `switches` are those of now, if they have been read. The names of any that stay changed go into `stuck`.
+    """
+    switches = switches or read_switches()
     seed()
     try:
         yield
     finally:
-        if os.environ != environment:
-            os.environ.clear()
-            os.environ.update(environment)
-        torch.set_grad_enabled(grad)
-        torch.set_default_dtype(dtype)
-        torch.set_num_threads(threads)
-        torch.set_float32_matmul_precision(precision)
-        # The public setter imports torch's compiler, which takes seconds.
-        torch._C._set_deterministic_algorithms(deterministic)
-        cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32 = cudnn_switches
-        if torch.get_default_device() != device:
-            torch.set_default_device(device)
+        left = put_back(switches)
+        if stuck is not None:
+            stuck += left
         gc.collect()
         if on_gpu():
             torch.cuda.empty_cache()

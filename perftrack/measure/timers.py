@@ -4,14 +4,14 @@ import contextlib
 import functools
 import gc
 import statistics
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Protocol
 
 import torch
 
-from perftrack.errors import PerftrackError
+from perftrack.errors import PerftrackError, ToleranceError
 from perftrack.measure.device import exclusive, on_gpu, synchronize
 from perftrack.measure.records import midmean
 from perftrack.measure.state import keep_freed_memory
@@ -22,6 +22,9 @@ _LONGEST_HOLD = 1.0
 # The card rests this many times the call's length before each sample, which fixes the duty cycle.
 _REST_FACTOR = 2.0
 _WALL_SAMPLE_SECONDS = 1e-3
+_UNJOINED_SECONDS, _UNJOINED_TRIES = 30e-6, 10
+# Bound before the project is imported, as `perf_counter` is, so that patching the clocks changes no time.
+_elapsed_time = torch.cuda.Event.elapsed_time
 
 WAITS_FOR_DEVICE = "the call waits for the device, so it has no device time of its own; track its wall time"
 
@@ -46,6 +49,9 @@ class Timer(Protocol):
     def sample(self) -> float:
         """Seconds per call."""
 
+    def once(self) -> float:
+        """The seconds of exactly one call."""
+
 
 class DeviceTimer:
     """Time on the GPU, from a cold L2, with no host time in it.
@@ -60,13 +66,15 @@ class DeviceTimer:
         self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         call()  # compiles
         synchronize()
-        began = time.perf_counter()
+        began = perf_counter()
         call()
-        self._hold = 1.5 * (time.perf_counter() - began) + 100e-6
+        self._hold = 1.5 * (perf_counter() - began) + 100e-6
         self._hold = max(self._hold, _REST_FACTOR * self.between_events())
 
     def sample(self) -> float:
         return max(self.between_events() - event_overhead(), 0.0)
+
+    once = sample
 
     def between_events(self) -> float:
         hold = self._hold
@@ -80,7 +88,7 @@ class DeviceTimer:
             held = not self._start.query()
             self._end.synchronize()
             if held:
-                return self._start.elapsed_time(self._end) * 1e-3
+                return _elapsed_time(self._start, self._end) * 1e-3
             if hold > _LONGEST_HOLD:
                 raise PerftrackError(WAITS_FOR_DEVICE)
             # Later holds grow less than this retry's, so that one host stall does not slow them all.
@@ -102,20 +110,57 @@ class WallTimer:
     def sample(self) -> float:
         if self._call.prepare is None:
             return self._time(self.number) / self.number
-        total = 0.0
-        for _ in range(self.number):
+        return statistics.fmean(self.once() for _ in range(self.number))
+
+    def once(self) -> float:
+        if self._call.prepare:
             self._call.prepare()
-            total += self._time(1)
-        return total / self.number
+        return self._time(1)
 
     def _time(self, calls: int) -> float:
         run = self._call.run
         synchronize()
-        began = time.perf_counter()
+        began = perf_counter()
         for _ in range(calls):
             run()
         synchronize()
-        return time.perf_counter() - began
+        return perf_counter() - began
+
+
+class BottleneckTimer:
+    """The longer of a call's host time and its device time, which is what it costs back to back.
+
+    Timed apart, a call that the device bounds has the device's noise and none of the host's.
+    """
+
+    number = 1
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._device = call, DeviceTimer(call)
+        self._device_seconds = self._device.sample()
+
+    def sample(self) -> float:
+        if self._call.prepare:
+            self._call.prepare()
+        synchronize()
+        began = perf_counter()
+        self._call.run()
+        host = perf_counter() - began
+        synchronize()
+        if host < 2 * self._device_seconds:
+            self._device_seconds = self._device.sample()
+        return max(host, self._device_seconds)
+
+    def once(self) -> float:
+        return self._device.once()
+
+
+def make_bottleneck_timer(call: Call) -> Timer:
+    with exclusive():
+        try:
+            return BottleneckTimer(call)
+        except PerftrackError:  # it waits for the device, so the two cannot be timed apart
+            return WallTimer(call)
 
 
 def make_timer(call: Call, wall: bool = False) -> Timer:
@@ -138,9 +183,9 @@ def alternate(timers: Mapping[str, Timer], count: int | None = None) -> dict[str
     samples: dict[str, list[float]] = {name: [] for name in timers}
     order = list(timers)
     with exclusive(), _collector_paused():
-        deadline = time.perf_counter() + 0.1 * len(timers)
+        deadline = perf_counter() + 0.1 * len(timers)
         for taken in range(count or 25):
-            if count is None and taken >= 9 and time.perf_counter() > deadline:
+            if count is None and taken >= 9 and perf_counter() > deadline:
                 break
             for name in order:
                 samples[name].append(timers[name].sample())
@@ -152,9 +197,51 @@ def median_time(call: Call, wall: bool = False) -> float:
     return statistics.median(take_samples(make_timer(call, wall)))
 
 
+def refuse_unjoined_work(call: Call) -> None:
+    """Raises if the device still works for the call after the caller's stream has ended."""
+    if not on_gpu():
+        return
+    # With a hold, a stream that waits for ours starts late. Without, so does one that does not wait.
+    for hold in (0.0, 2e-4):
+        for _ in range(_UNJOINED_TRIES):
+            late = _wait_for_other_streams(call, hold) - _idle_wait()
+            if late < _UNJOINED_SECONDS:
+                break
+        else:
+            raise ToleranceError(
+                f"unjoined stream: the call leaves {late * 1e6:.0f} µs of work on another stream, "
+                "and the caller's stream does not wait for it"
+            )
+
+
+def _wait_for_other_streams(call: Call, hold: float) -> float:
+    if call.prepare:
+        call.prepare()
+    stream = torch.cuda.current_stream()
+    synchronize()
+    hold_stream(hold)
+    result = call.run()
+    stream.synchronize()
+    began = perf_counter()
+    synchronize()
+    ended = perf_counter()
+    del result
+    return ended - began
+
+
+@functools.cache
+def _idle_wait() -> float:
+    return statistics.median(_wait_for_other_streams(Call(lambda: None), 1e-4) for _ in range(15))
+
+
+def hold_stream(seconds: float) -> None:
+    if on_gpu():
+        torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+
+
 def hold_stream_and_flush(seconds: float) -> None:
     """Queue two kernels: one that spins, and one that overwrites the L2 cache."""
-    torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+    hold_stream(seconds)
     _flush_buffer().fill_(0)
 
 

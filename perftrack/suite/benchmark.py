@@ -6,21 +6,24 @@ import functools
 import importlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 
-from perftrack.errors import ToleranceError
+from perftrack.errors import PerftrackError, ToleranceError
 from perftrack.measure.device import current_device, exclusive, on_gpu
 from perftrack.measure.state import seed
 from perftrack.suite.rows import Row
 from perftrack.suite.workload import Mode, Workload
 
+MOST_COMBINATIONS = 20_000
+
 
 class Shape(Mapping[str, Any]):
-    """Named sizes of one case. `small` ones run on a CPU too; `launch_bound` ones get a wall-time series."""
+    """Named sizes of one case. `small` ones run on a CPU too; `launch_bound` ones race peers in wall time."""
 
     def __init__(self, *, small: bool = False, launch_bound: bool = False, **sizes: Any) -> None:
         self.small = small
@@ -43,7 +46,16 @@ class Shape(Mapping[str, Any]):
 
 def grid(**axes: Iterable[Any]) -> list[Shape]:
     """Every combination of the axes' values."""
-    return [Shape(**dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]
+    lists = [list(itertools.islice(values, MOST_COMBINATIONS + 1)) for values in axes.values()]
+    check_combinations(f"The grid of {', '.join(axes)}", lists)
+    return [Shape(**dict(zip(axes, values, strict=True))) for values in itertools.product(*lists)]
+
+
+def check_combinations(what: str, axes: Iterable[Sized]) -> None:
+    if math.prod(map(len, axes)) > MOST_COMBINATIONS:
+        raise PerftrackError(
+            f"{what} has more parameter combinations than the limit of {MOST_COMBINATIONS:,}."
+        )
 
 
 @dataclass(frozen=True)
@@ -107,6 +119,8 @@ class KernelBenchmark(DeviceBenchmark, abc.ABC):
     dtype = torch.float16
     tolerance = 0.005
     """The most relative RMS error that an output or a gradient may have."""
+    constant_inputs = False
+    """True keeps the inputs' values in the check after timing, which then cannot find a cached result."""
     version = "1"
     """Change it when old results stop being comparable. asv then drops their history."""
     param_names = ["shape"]
@@ -189,15 +203,13 @@ class KernelBenchmark(DeviceBenchmark, abc.ABC):
         if not hasattr(cls, "shapes"):
             return
         cls.params = [list(cls.shapes)]
-        launch_bound = [shape for shape in cls.shapes if shape.launch_bound]
         inherited = [name for name in dir(cls) if getattr(getattr(cls, name, None), "_generated", False)]
         for name in inherited:
             setattr(cls, name, None)
         for mode in cls.modes:
             _add_method(cls, f"time_{mode}", _runner(mode), mode=mode)
             _add_method(cls, f"peakmem_{mode}", _runner(mode), mode=mode)
-            if launch_bound:
-                _add_method(cls, f"time_wall_{mode}", _runner(mode), mode=mode, params=[launch_bound])
+            _add_method(cls, f"time_wall_{mode}", _runner(mode), mode=mode)
 
         def track_error(self: KernelBenchmark, shape: Shape) -> float:
             error = max(self.checked_errors(self.modes).values())

@@ -113,6 +113,8 @@ def _measure(
     elif method.startswith("peakmem_"):
         fields["peers"] = try_each(peers, lambda _, peer: peak_bytes(peer.call(mode)), unsupported)
     elif method.startswith("time_wall_"):
+        if not benchmark.shape.launch_bound:
+            return {}  # the device times compare them
         # In turn with ours, since a shared host's speed can halve from one second to the next.
         with contextlib.suppress(Exception):  # the kernel's own series reports its failure
             peers = peers | bind_inputs(benchmark, {_BESIDE_PEERS: benchmark.kernel()})

@@ -1,6 +1,7 @@
 """The parent's side: start workers, call them, and replace them when they die."""
 
 import atexit
+import contextlib
 import functools
 import os
 import signal
@@ -15,6 +16,7 @@ from typing import Any, Self
 
 from perftrack.errors import PerftrackError, WrongPackageError
 from perftrack.measure.records import Identity
+from perftrack.worker import logs
 from perftrack.worker.isolation import Checkout, host_paths
 from perftrack.worker.serve import Reply
 
@@ -52,10 +54,10 @@ class _Zygote:
         theirs.close()
         atexit.register(self._close)
 
-    def fork(self) -> tuple[int, Connection]:
+    def fork(self, log: str) -> tuple[int, Connection]:
         ours, theirs = Pipe()
         try:
-            self._control.send(("fork", 0))
+            self._control.send(("fork", log))
             send_handle(self._control, theirs.fileno(), self.process.pid)
             return self._control.recv(), ours
         except (EOFError, OSError) as error:
@@ -88,6 +90,7 @@ def _zygote(variables: Mapping[str, str]) -> _Zygote:
 class Worker:
     """A process that imports the project from one checkout. It starts, and restarts, when it is called.
 
+    Each process runs in an empty folder of its own, which goes when it does.
     Environment `variables` are set before torch is imported, and so need a zygote of their own.
     `late_variables` are set after.
     """
@@ -111,11 +114,12 @@ class Worker:
         return self.result(timeout)
 
     def submit(self, function: str, **arguments: Any) -> None:
+        self._request = function, arguments
         try:
-            (self._connection or self._start()).send((function, arguments))
+            (self._connection or self._start()).send(self._request)
         except OSError:  # it died between calls
             self.close()
-            self._start().send((function, arguments))
+            self._start().send(self._request)
 
     def result(self, timeout: float | None = None) -> Any:
         assert self._connection is not None
@@ -125,7 +129,11 @@ class Worker:
             reply = self._connection.recv() if answered else None
         except (EOFError, OSError):
             answered = True
-        self.output = self._log.read().decode(errors="replace")
+        self.output, too_much = logs.excerpt(self._log), logs.over_limit(self._log.fileno())
+        self._log.truncate(0)
+        if too_much:
+            self.close()
+            raise WorkerError(logs.TOO_MUCH)
         if reply is None:
             status = self.close()
             raise WorkerError(
@@ -133,6 +141,12 @@ class Worker:
             )
         if reply.needs_restart:
             self.close()
+        if reply.stale:
+            self._start().send(self._request)
+            try:
+                return self.result(timeout)
+            finally:
+                self.output = f"perftrack: in a new process, since {reply.error}\n{self.output}"
         if reply.error is not None:
             raise WrongPackageError(reply.error) if reply.wrong_package else WorkerError(reply.error)
         return reply.value
@@ -144,7 +158,7 @@ class Worker:
         status = self._kill()
         self._connection.close()
         self._connection = None
-        self._log.close()
+        self._files.close()
         return status
 
     def __enter__(self) -> Self:
@@ -155,11 +169,15 @@ class Worker:
 
     def _start(self) -> Connection:
         zygote = _zygote(self._variables)
-        pid, self._connection = zygote.fork()
-        self._kill = functools.partial(zygote.kill, pid)
-        # Output goes to a file, where it survives a crash and cannot fill a pipe.
-        self._log = tempfile.NamedTemporaryFile(prefix="perftrack-", buffering=0)  # noqa: SIM115
-        self._connection.send((self._log.name, self._checkout, self._late_variables))
+        with contextlib.ExitStack() as files:
+            # Output goes to a file, where it survives a crash and cannot fill a pipe.
+            self._log = files.enter_context(tempfile.NamedTemporaryFile(prefix="perftrack-", buffering=0))
+            folder = files.enter_context(
+                tempfile.TemporaryDirectory(prefix="perftrack-", ignore_cleanup_errors=True)
+            )
+            pid, self._connection = zygote.fork(self._log.name)
+            self._kill, self._files = functools.partial(zygote.kill, pid), files.pop_all()
+        self._connection.send((self._log.name, folder, self._checkout, self._late_variables))
         return self._connection
 
 

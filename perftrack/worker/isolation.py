@@ -1,13 +1,15 @@
 """Makes a process import the project from one checkout, whatever else is installed."""
 
+import contextlib
 import importlib
 import importlib.abc
 import importlib.machinery
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 from perftrack.errors import WrongPackageError
 
@@ -33,10 +35,29 @@ class _CheckoutFinder(importlib.abc.MetaPathFinder):
         if spec is None:
             # Returning None would let an installed copy supply what this commit lacks.
             raise ModuleNotFoundError(f"No module named {name!r} in this commit", name=name)
+        if _import_contexts and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            context, execute = _import_contexts[-1], spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                with context():
+                    execute(module)
+
+            vars(spec.loader)["exec_module"] = exec_module
         return spec
 
 
 _active: Checkout | None = None
+_import_contexts: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
+
+
+@contextlib.contextmanager
+def around_imports(context: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+    """Inside this block, each module of the project is imported within `context`."""
+    _import_contexts.append(context)
+    try:
+        yield
+    finally:
+        _import_contexts.pop()
 
 
 def activate(checkout: Checkout) -> None:
@@ -47,6 +68,10 @@ def activate(checkout: Checkout) -> None:
         sys.path[:0] = checkout.roots
         sys.meta_path.insert(0, _CheckoutFinder(checkout))
         importlib.invalidate_caches()
+
+
+def active() -> Checkout:
+    return _active or Checkout((), ())
 
 
 def verify() -> None:

@@ -13,16 +13,22 @@ from perftrack.errors import PerftrackError, WrongPackageError, summarize
 from perftrack.worker import isolation
 
 
+class StaleProcessError(PerftrackError):
+    """An earlier call changed this process. This call has done nothing, and goes to a fresh process."""
+
+
 @dataclass(frozen=True)
 class Reply:
     value: Any = None
     error: str | None = None
     needs_restart: bool = False
     wrong_package: bool = False
+    stale: bool = False
 
 
 def serve(connection: Connection) -> None:
-    log_path, checkout, environment = connection.recv()
+    log_path, folder, checkout, environment = connection.recv()
+    os.chdir(folder)
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)
@@ -49,6 +55,8 @@ def _answer(function: str, arguments: dict[str, Any]) -> Reply:
             isolation.verify()
     except WrongPackageError as error:
         return Reply(error=str(error), needs_restart=True, wrong_package=True)
+    except StaleProcessError as error:
+        return Reply(error=str(error), needs_restart=True, stale=True)
     except (Exception, SystemExit) as error:
         if isinstance(error, PerftrackError):
             print(error, file=sys.stderr)

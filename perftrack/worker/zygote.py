@@ -14,6 +14,7 @@ import traceback
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
+from perftrack.worker import logs
 from perftrack.worker.lifetime import die_with_parent
 from perftrack.worker.serve import serve
 
@@ -21,17 +22,20 @@ from perftrack.worker.serve import serve
 def main(descriptor: int, modules: list[str]) -> None:
     control = Connection(descriptor)
     _preload(modules)
-    workers: set[int] = set()
+    workers: dict[int, str] = {}  # each one's log
     try:
         while True:
-            command, pid = control.recv()
+            while workers and not control.poll(logs.CHECK_SECONDS):
+                for pid in [pid for pid, log in workers.items() if logs.over_limit(log)]:
+                    _signal(pid)
+            command, argument = control.recv()
             if command == "fork":
                 pid = _fork(control, recv_handle(control))
-                workers.add(pid)
+                workers[pid] = argument
                 control.send(pid)
             else:
-                workers.discard(pid)
-                control.send(_kill(pid))
+                workers.pop(argument, None)
+                control.send(_kill(argument))
     except (EOFError, OSError):
         pass  # the parent has ended, perhaps by SIGKILL
     finally:
@@ -74,8 +78,12 @@ def _close(descriptor: int) -> None:
         os.dup2(unconnected.fileno(), descriptor, inheritable=False)
 
 
-def _kill(pid: int) -> int:
+def _signal(pid: int) -> None:
     for kill in (os.killpg, os.kill):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)
+
+
+def _kill(pid: int) -> int:
+    _signal(pid)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

@@ -19,8 +19,8 @@ def plan(*arguments, family="modulate"):
 
 def test_a_bench_of_the_working_tree(toy):
     toy.commit_kernel(factor=3)
-    toy.write_kernel()
-    files = ["--jsonl", str(toy.home / "out.jsonl"), "--csv", str(toy.home / "out.csv")]
+    toy.write_kernel(statement="open('litter', 'w').close()")
+    files = ["--jsonl", "../home/out.jsonl", "--csv", str(toy.home / "out.csv")]
     text = toy.perftrack("bench", "toy", "size=64,128", "dtype=fp16", "repeat=3", "errors=true", *files)
     for part in (
         "ours",
@@ -33,6 +33,7 @@ def test_a_bench_of_the_working_tree(toy):
         "over 2 cases",
     ):
         assert part in text
+    assert not (toy.path / "litter").exists()
     records = [json.loads(line) for line in (toy.home / "out.jsonl").read_text().splitlines()]
     assert [(r["size"], r["dtype"], r["repeat"], r["eager_peak_bytes"] // 64) for r in records] == [
         (64, "float16", 3, 2),
@@ -66,6 +67,7 @@ def test_given_keys_replace_the_grids_values(monkeypatch):
         ("mode=sideways", "forward, backward, step"),
         ("graph=maybe", "true or false"),
         ("repeat=0", "1 or more"),
+        pytest.param("dim=" + "1," * 30_000, "the limit of 20,000", id="too many"),
     ],
 )
 def test_bad_settings(argument, message):
@@ -91,7 +93,7 @@ def test_a_peer_that_waits_gets_a_wall_time_and_no_device_time(monkeypatch):
 
     monkeypatch.setattr("perftrack.suite.peers.on_gpu", lambda: True)
     benchmark = Waiting()
-    benchmark.make_inputs(Shape(batch=1, tokens=4, dim=8))
+    benchmark.make_inputs(Shape(batch=1, tokens=4, dim=8, launch_bound=True))
     methods = ("time_forward", "time_wall_forward", "peakmem_forward")
     device, wall, peak = measure_peers(benchmark, [(method, "forward") for method in methods])
     assert device["peers"] == {} and "waits for the device" in device["unsupported_peers"]["eager"]
@@ -110,7 +112,7 @@ def test_wall_times_of_peers_are_taken_in_turn_with_ours(broken):
             return {"eager": lambda *_: calls.append("eager"), "refusing": lambda: None}
 
     benchmark = Logged()
-    benchmark.make_inputs(Shape(batch=1, tokens=4, dim=8))
+    benchmark.make_inputs(Shape(batch=1, tokens=4, dim=8, launch_bound=True))
     (found,) = measure_peers(benchmark, [("time_wall_forward", "forward")])
     assert (list(found["peers"]), list(found["unsupported_peers"])) == (["eager"], ["refusing"])
     assert (found["beside_peers"] is None) == broken

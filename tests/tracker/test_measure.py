@@ -5,11 +5,14 @@ import statistics
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
+import pynvml
 import pytest
 import torch
 
 from perftrack.errors import PerftrackError
+from perftrack.measure import memory, nvml, timers
 from perftrack.measure.accuracy import relative_rms_error
 from perftrack.measure.device import current_device
 from perftrack.measure.memory import peak_bytes
@@ -62,6 +65,60 @@ def test_a_cpu_timing_does_not_fault_its_temporaries_back_in():
     assert int(faults) < 32 * 2**20 // 4096  # the pages of one call
 
 
+def test_an_unsupported_nvml_query_leaves_the_others_on(monkeypatch):
+    def unsupported(card):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    monkeypatch.setattr(nvml, "_handle", lambda uuid: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", unsupported)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda card: [1, 2])
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", lambda card: 0x80)
+    assert nvml.card_state("") == nvml.CardState(0, 2, ("power brake",), ("utilization",))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda card: SimpleNamespace(gpu=90))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", unsupported)
+    assert nvml.wait_until_idle("", 0) == nvml.CardState(90, 2, (), ("throttling",))
+
+
+@pytest.mark.parametrize("backend", ["cudaMallocAsync", "native"])
+def test_an_allocator_that_counts_nothing_gives_no_peak(monkeypatch, backend):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda: {"requested_bytes.all.current": 0})
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: backend)
+    with pytest.raises(PerftrackError, match="cudaMallocAsync out of PYTORCH_ALLOC_CONF"):
+        memory._cuda_peak(Call(list))
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """A made-up card and clock. A call moves `now`, and leaves `other_stream` seconds of work behind."""
+    card = SimpleNamespace(now=0.0, other_stream=0.0, device_seconds=210e-6)
+
+    def synchronize():
+        card.now, card.other_stream = card.now + card.other_stream + 8e-6, 0.0
+
+    monkeypatch.setattr(timers, "on_gpu", lambda: True)
+    monkeypatch.setattr(timers, "synchronize", synchronize)
+    monkeypatch.setattr(timers, "perf_counter", lambda: card.now)
+    monkeypatch.setattr(timers, "DeviceTimer", lambda _: SimpleNamespace(sample=lambda: card.device_seconds))
+    monkeypatch.setattr(timers, "_idle_wait", timers._idle_wait.__wrapped__)
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: None)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(synchronize=list))
+    return card
+
+
+@pytest.mark.parametrize(("host", "expected"), [(30e-6, 210e-6), (2030e-6, 2030e-6)])
+def test_a_call_costs_the_longer_of_its_host_time_and_its_device_time(card, host, expected):
+    timer = timers.make_bottleneck_timer(Call(lambda: setattr(card, "now", card.now + host)))
+    assert timer.sample() == pytest.approx(expected)
+
+
+def test_work_left_on_another_stream_is_refused_and_a_stall_is_not(card):
+    stalls = iter([1e-3, 1e-3])
+    timers.refuse_unjoined_work(Call(lambda: setattr(card, "other_stream", next(stalls, 0.0))))
+    with pytest.raises(PerftrackError, match="unjoined stream: the call leaves 212 µs"):
+        timers.refuse_unjoined_work(Call(lambda: setattr(card, "other_stream", 212e-6)))
+
+
 def test_side_file_format_1_opens_whole(tmp_path):
     path = tmp_path / "a.perftrack"
     path.write_text(
@@ -96,6 +153,23 @@ def test_a_call_that_waits_for_the_device_has_no_device_time():
     x = torch.ones(1, device="cuda")
     with pytest.raises(PerftrackError, match="waits for the device"):
         median_time(Call(x.item))
+    assert timers.make_bottleneck_timer(Call(x.item)).sample() > 0
+
+
+@pytest.mark.gpu
+def test_host_time_shows_once_it_is_the_longer():
+    x = torch.randn(2**26, device="cuda")
+    quick, slow = (Call(lambda pause=pause: (pause and time.sleep(pause), x * 2)) for pause in (0, 0.002))
+    seconds = [statistics.median(timers.take_samples(timers.make_bottleneck_timer(c))) for c in (quick, slow)]
+    assert seconds[0] == pytest.approx(median_time(quick), rel=0.05) and seconds[1] >= 0.002
+
+
+@pytest.mark.gpu
+def test_cuda_malloc_async_is_refused():
+    code = "from perftrack.measure.memory import Call, peak_bytes; peak_bytes(Call(list))"
+    variables = dict.fromkeys(("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"), "backend:cudaMallocAsync")
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | variables, capture_output=True)
+    assert b"so it gives no peak" in done.stderr
 
 
 @pytest.mark.gpu

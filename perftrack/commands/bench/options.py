@@ -11,7 +11,7 @@ import torch
 
 from perftrack.errors import PerftrackError
 from perftrack.measure.device import on_gpu
-from perftrack.suite.benchmark import KernelBenchmark, Shape
+from perftrack.suite.benchmark import KernelBenchmark, Shape, check_combinations
 from perftrack.suite.workload import MODES, Mode
 
 _DTYPES = {
@@ -132,6 +132,7 @@ def _shapes_of(cls: type[KernelBenchmark], given: dict[str, list[str]]) -> list[
         for key in given
         if key in examples
     }
+    check_combinations("The command", axes.values())
     starts = (cls.full_grid or cls.shapes) if on_gpu() else [shape for shape in cls.shapes if shape.small]
     shapes = (
         Shape(**{**start, **dict(zip(axes, values, strict=True))})

@@ -18,14 +18,17 @@ from perftrack.measure.device import identify, on_gpu
 from perftrack.measure.memory import peak_bytes
 from perftrack.measure.records import Ceilings
 from perftrack.measure.state import clean_slate, load_compiler
+from perftrack.measure.timers import make_timer
 from perftrack.project.build import has_steps
 from perftrack.project.layout import source_roots
 from perftrack.project.project import Project
+from perftrack.suite.audit import Audit
 from perftrack.suite.benchmark import KernelBenchmark
 from perftrack.suite.peers import FLOOR, bind_inputs, time_workloads, try_each
 from perftrack.suite.rows import OURS, Row
 from perftrack.suite.workload import Mode, Workload
 from perftrack.worker import isolation
+from perftrack.worker.fresh import import_project
 from perftrack.worker.isolation import Checkout
 
 
@@ -33,9 +36,16 @@ def run_bench(
     project: Project, family: str, arguments: Sequence[str], jsonl: Path | None, csv: Path | None
 ) -> bool:
     """Print each case as it ends. False if any failed."""
-    with working_tree(project) as checkout:
+    jsonl, csv = (path and path.absolute() for path in (jsonl, csv))
+    benchmark_dir = str(project.benchmark_dir.absolute())
+    with (
+        working_tree(project) as checkout,
+        tempfile.TemporaryDirectory(prefix="perftrack-bench-") as folder,
+        contextlib.chdir(folder),
+    ):
         isolation.activate(checkout)
-        return _run_cases(project, family, arguments, jsonl, csv)
+        import_project()
+        return _run_cases(make_plan(kernel_classes(benchmark_dir), family, arguments), family, jsonl, csv)
 
 
 @contextlib.contextmanager
@@ -49,10 +59,7 @@ def working_tree(project: Project) -> Iterator[Checkout]:
         yield build_environment(project, Path(folder), None).checkout
 
 
-def _run_cases(
-    project: Project, family: str, arguments: Sequence[str], jsonl: Path | None, csv: Path | None
-) -> bool:
-    plan = make_plan(kernel_classes(str(project.benchmark_dir)), family, arguments)
+def _run_cases(plan: Plan, family: str, jsonl: Path | None, csv: Path | None) -> bool:
     load_compiler()
     identity, ceilings = identify(), measure_ceilings()
     copy_rate = ceilings.copy_bytes_per_second / 1e9
@@ -108,6 +115,8 @@ def _measure_mode(
     runnable = {name: workloads[name] for name in peaks}
     options = {"wall": plan.wall, "graph": plan.graph, "floor": not plan.wall}
     seconds, samples = time_workloads(benchmark, runnable, mode, unsupported, count=plan.repeat, **options)
+    call = benchmark.workload.call(mode, plan.wall)
+    Audit(benchmark, mode, call, make_timer(call, plan.wall)).check(seconds[OURS])
     cost = benchmark.cost_of(mode)
     return Row(
         benchmark=type(benchmark).__name__,
