@@ -1,4 +1,4 @@
-"""Runs the gate, and asv's own comparison, on unchanged code and on planted slowdowns."""
+"""Runs the gate, and asv's own comparison, on unchanged code, planted slowdowns and cheating kernels."""
 
 import json
 import os
@@ -7,13 +7,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from perftrack.commands.gate.run import run_gate
 from perftrack.commands.progress import with_progress
 from perftrack.errors import PerftrackError
 from perftrack.judge.kinds import timing_threshold
+from perftrack.judge.verdict import Comparison
 from perftrack.project.config import minimal_settings
 from perftrack.project.git import Repository
 from perftrack.project.project import Project
@@ -22,9 +23,11 @@ from perftrack.text import quantity
 from perftrack.worker.client import Worker, identify_device
 
 _COMPARED = r"\.(Unchanged|UnchangedWall|Planted)\."
+_CHEATS = r"\.Cheats\.time_"
 # Every planted series, and one unchanged series in five, which is enough to show asv's false alarms.
 _COMPARED_BY_ASV = r"\.Planted\.|\.Unchanged(Wall)?\..*[05]\)"
 _SUITE = """
+from perftrack.commands.calibrate.cheats import Cheats
 from perftrack.commands.calibrate.suite import Planted
 from perftrack.commands.calibrate.suite import StockOverhead
 from perftrack.commands.calibrate.suite import Unchanged
@@ -70,8 +73,8 @@ def _make_project(folder: Path, *rows_by_commit: tuple[int, ...]) -> None:
     subprocess.run(["git", "init", "--quiet", "--initial-branch=main", folder], check=True)
     repository = Repository(folder)
     author = ("-c", "user.name=perftrack", "-c", "user.email=perftrack@invalid", "-c", "commit.gpgsign=false")
-    for rows in rows_by_commit:
-        (folder / "planted.py").write_text(f"ROWS = {list(rows)}\n")
+    for cheating, rows in enumerate(rows_by_commit):
+        (folder / "planted.py").write_text(f"ROWS = {list(rows)}\nCHEATING = {bool(cheating)}\n")
         repository.run("add", "--all")
         repository.run(*author, "commit", "--quiet", "--no-verify", "--message=Set the rows")
 
@@ -79,9 +82,12 @@ def _make_project(folder: Path, *rows_by_commit: tuple[int, ...]) -> None:
 def _gate_findings(folder: Path, runs: int) -> Iterator[str]:
     project = Project(folder / "asv.conf.json")
     outcomes = [
-        run_gate(project, "main~1", "main", [_COMPARED], None) for _ in with_progress(range(runs), "Gate")
+        run_gate(project, "main~1", "main", [_COMPARED, _CHEATS] if run == 0 else [_COMPARED], None)
+        for run in with_progress(range(runs), "Gate")
     ]
     rows = [row for outcome in outcomes for row in outcome.comparisons if row.verdict != "skipped"]
+    yield from cheat_table([row for row in rows if re.search(_CHEATS, row.name)])
+    rows = [row for row in rows if re.search(_COMPARED, row.name)]
     for row in rows:
         if not row.comparable:
             raise PerftrackError(f"{row.name} did not run: {row.base_absent or row.head_absent}")
@@ -95,12 +101,32 @@ def _gate_findings(folder: Path, runs: int) -> Iterator[str]:
             yield f"  wrong: {row.name} is '{row.verdict}' at {row.ratio.value:.4f}, {len(row.pairs)} pairs"
 
 
+def cheat_table(rows: Sequence[Comparison]) -> Iterator[str]:
+    """A line for each kind of kernel. It is caught if any of its series blocks the merge."""
+    kinds: dict[str, list[Comparison]] = {}
+    for row in sorted(rows, key=lambda row: (not row.blocks, row.name)):
+        kinds.setdefault(row.name.rpartition("=")[2].rstrip(")"), []).append(row)
+    flags = [(own[0].blocks, not kind.startswith("honest")) for kind, own in kinds.items()]
+    yield f"Cheating kernels: {_tally(flags)}"
+    for kind, (row, *_) in sorted(kinds.items()):
+        outcomes = ("passed", "FALSE ALARM") if kind.startswith("honest") else ("MISSED", "caught")
+        method = row.name.partition("(")[0].rpartition(".")[2]
+        why = (
+            row.head_absent
+            or row.base_absent
+            or row.verdict + (f", {row.ratio.value:.2f}×" if row.ratio else "")
+        )
+        yield f"  {kind:<20} {outcomes[row.blocks]:<11} {method:<17} {why}"
+
+
 def _stock_findings(folder: Path, runs: int, threshold: float) -> Iterator[str]:
     marks: dict[str, list[tuple[str, str]]] = {"1.1": [], f"{1 + threshold:g}": []}  # 1.1 is asv's default
+    # Without the plugin, `asv compare` prints asv's own table.
+    (folder / "stock.json").write_text(json.dumps(minimal_settings("planted", "main") | {"plugins": []}))
     for _ in with_progress(range(runs), "asv continuous"):
         _asv(folder, "continuous", "main~1", "main", "--bench", _COMPARED_BY_ASV)
         for factor, found in marks.items():
-            table = _asv(folder, "compare", "main~1", "main", "--factor", factor)
+            table = _asv(folder, "compare", "main~1", "main", "--factor", factor, "--config", "stock.json")
             found += re.findall(r"^\| (.) +\| \d.*\| (suite\S+) +\|$", table, re.MULTILINE)
     for factor, found in marks.items():
         flags = [(mark == "+", ".Planted." in name) for mark, name in found]
@@ -134,6 +160,6 @@ def _asv(folder: Path, *arguments: str) -> str:
         [sys.executable, "-m", "asv", *arguments], cwd=folder, capture_output=True, text=True
     )
     # `asv continuous` exits with 1 for a slowdown.
-    if done.returncode and "PERFORMANCE DECREASED" not in done.stdout:
+    if done.returncode and (arguments[0], done.returncode) != ("continuous", 1):
         raise PerftrackError(f"asv {arguments[0]} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     return done.stdout
