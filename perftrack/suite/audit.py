@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from perftrack.errors import ToleranceError
@@ -63,7 +64,9 @@ class Audit:
     def _expected(self) -> Results:
         _write_new(self._buffers)
         announce(self._buffers)
-        return self._benchmark.workload.expected(self._benchmark.reference, self._mode != "forward")
+        expected = self._benchmark.workload.expected(self._benchmark.reference, self._mode != "forward")
+        torch.cuda.empty_cache()  # the gate's other side needs the room for its own float64 temporaries
+        return expected
 
     def _run(self) -> Results:
         """Copied at once and on the caller's stream, so that work which is still going on is missed."""
