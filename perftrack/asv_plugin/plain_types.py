@@ -19,7 +19,7 @@ from perftrack.worker.logs import continue_with_limit
 
 
 class Track(TrackBenchmark):
-    """A `track_` method, which has to return one finite number."""
+    """A `track_` method, which has to return one finite number, or NaN, which to asv is a skip."""
 
     def __init__(self, name: str, func: Any, attr_sources: list[Any]) -> None:
         super().__init__(name, func, attr_sources)
@@ -34,7 +34,7 @@ class Track(TrackBenchmark):
 
     def _finite(self, value: Any) -> Any:
         number = value.item() if getattr(value, "shape", None) == () else value
-        if not (isinstance(number, numbers.Real) and -math.inf < float(number) < math.inf):
+        if not isinstance(number, numbers.Real) or math.isinf(number):
             raise PerftrackError(f"{self.name} returned {reprlib.repr(value)}, which is not a finite number")
         return number
 

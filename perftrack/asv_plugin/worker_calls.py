@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import math
 import sys
 from typing import Any
 
@@ -111,7 +112,8 @@ class _OpenSeries:
             return []
         if self.benchmark.type == "peakmemory" and not isinstance(self.benchmark, OnDevice):
             result += process_peak_on_device()
-        return list(result["samples"]) if isinstance(result, dict) else [float(result)]
+        values = result["samples"] if isinstance(result, dict) else [float(result)]
+        return [value for value in values if not math.isnan(value)]  # to asv, NaN is a skip
 
 
 series = _OpenSeries()

@@ -10,7 +10,7 @@ import numpy as np
 from perftrack.judge.analysis import Analysis, Reading
 from perftrack.judge.changes import Change
 from perftrack.judge.history import History, Track
-from perftrack.judge.kinds import kind_of, threshold_of
+from perftrack.judge.kinds import higher_is_better, kind_of, threshold_of
 from perftrack.report import wording
 from perftrack.report.links import change_link, series_link, slug
 from perftrack.store.benchmarks import Benchmark
@@ -44,6 +44,7 @@ def catalog(history: History) -> dict[str, Any]:
                 "file": slug(benchmark.name),
                 "unit": benchmark.unit,
                 "kind": kind_of(benchmark),
+                "higherIsBetter": higher_is_better(benchmark),
                 "threshold": threshold_of(benchmark),
                 "shapes": [key.shape for key in benchmark.series],
                 "source": sources.index(benchmark.source),

@@ -181,7 +181,11 @@ def _errors(stored: Result, target: Target) -> list[str]:
 def _series_of(stored: Result, target: Target) -> Iterator[str]:
     for name in stored.values:
         benchmark, _, shape = name.removesuffix(")").partition("(")
-        if benchmark == target.benchmark and re.search(target.shapes, shape):
+        # Only launch-bound shapes have peers for their wall time.
+        has_peers = ".time_wall_" not in name or (
+            name in stored.details.series and stored.details.series[name].peers
+        )
+        if benchmark == target.benchmark and re.search(target.shapes, shape) and has_peers:
             yield name
 
 

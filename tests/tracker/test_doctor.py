@@ -42,6 +42,8 @@ def versions(triton_error=None, **changes):
         (machine.check_processes([CardUser(7, 2**30)], IDLE), "warning", "pid 7 (1 GiB)"),
         (machine.check_processes([], BUSY), "problem", "97% busy"),
         (machine.check_processes(None, None), "warning", "cannot tell"),
+        (machine.check_processes([], CardState(0, 0, (), ("utilization",))), "warning", "cannot tell"),
+        (machine.check_throttling([CardState(0, 0, (), ("throttling",))], None), "warning", "cannot tell"),
         (machine.check_throttling([IDLE], (700, 700)), "ok", "none"),
         (machine.check_throttling([IDLE, HOT], None), "problem", "power brake"),
         (machine.check_throttling([IDLE], (350, 700)), "warning", "350 W of 700 W"),

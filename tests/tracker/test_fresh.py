@@ -1,6 +1,7 @@
 """What one series can pass to the next, leave in a folder, print, or return."""
 
 import json
+import math
 import os
 import textwrap
 
@@ -97,7 +98,7 @@ class Misc(DeviceBenchmark):
     track_rate.higher_is_better = True
 
 class Plain:
-    params = [[math.inf, math.nan, [1, 2], None]]
+    params = [[math.inf, [1, 2], None, math.nan]]
 
     def track_value(self, value):
         return value
@@ -198,9 +199,12 @@ def test_output_and_parameters_have_limits(folder):
 
 def test_a_tracked_value_is_one_finite_number(folder):
     with Side(folder) as side:
-        for case, text in enumerate(["inf", "nan", r"\[1, 2\]", "None"]):
+        for case, text in enumerate(["inf", r"\[1, 2\]", "None"]):
             with pytest.raises(WorkerError, match=f"suite.Plain.track_value returned {text}, which is not"):
                 side.as_the_gate(f"suite.Plain.track_value-{case}")
+        assert math.isnan(side.as_asv("suite.Plain.track_value-3"))  # a skip
+        with pytest.raises(IndexError):  # it gives the gate no sample
+            side.as_the_gate("suite.Plain.track_value-3")
         assert side.as_asv("suite.Misc.track_rate") == 3
 
 
@@ -224,8 +228,8 @@ def track_endless():
 def track_crash():
     ctypes.string_at(0)
 
-def track_nan():
-    return float("nan")
+def track_infinite():
+    return float("inf")
 
 def track_fine():
     return 7
@@ -239,6 +243,6 @@ def test_a_plain_benchmark_in_asvs_own_process_has_the_same_limits(tmp_path):
     values, series = toy.values(commit), toy.details(commit)["series"]
     assert [name for name, value in values.items() if value is not None] == ["suite.track_fine"]
     assert "the limit of 16 MiB" in series["suite.track_endless"]["message"]
-    assert "suite.track_nan returned nan" in series["suite.track_nan"]["message"]
+    assert "suite.track_infinite returned inf" in series["suite.track_infinite"]["message"]
     assert not (toy.path / "litter").exists()
     assert "-11" in series["suite.track_crash"]["message"]

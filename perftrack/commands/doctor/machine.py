@@ -82,7 +82,7 @@ def check_versions(installed: Mapping[str, str | None], triton_error: str | None
 
 
 def check_processes(users: Sequence[CardUser] | None, state: CardState | None) -> Finding:
-    if users is None or state is None:
+    if users is None or state is None or "utilization" in state.unchecked:
         advice = "Make sure yourself that nothing else uses the card. The timer's noise is a sign."
         return Finding("warning", "processes", "NVML cannot tell who uses the card", advice)
     listed = ", ".join(
@@ -100,7 +100,7 @@ def check_processes(users: Sequence[CardUser] | None, state: CardState | None) -
 
 def check_throttling(states: Sequence[CardState | None], power_limits: tuple[float, float] | None) -> Finding:
     """`power_limits` are the enforced and the default one, in watts."""
-    if not any(states):
+    if not any(state and "throttling" not in state.unchecked for state in states):
         advice = "Watch `nvidia-smi -q -d PERFORMANCE` during a run."
         return Finding("warning", "throttling", "NVML cannot tell whether the card is throttled", advice)
     if reasons := sorted({reason for state in states if state for reason in state.throttled_by}):

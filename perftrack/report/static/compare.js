@@ -46,18 +46,18 @@ async function renderCompare(view, problems) {
   const tally = new Map([["better", 0], ["worse", 0], ["alike", 0]]);
   const rows = [];
   let nextRow = 0;
-  for (const { name, unit, shapes, kind, threshold } of catalog.benchmarks) {
+  for (const { name, unit, shapes, kind, threshold, higherIsBetter } of catalog.benchmarks) {
     const group = [];
     for (const shape of shapes) {
       const row = nextRow++;
       const points = [a, b].map((side) => pointAt(side.points, row));
       if (!`${name} ${shape}`.toLowerCase().includes(filter.toLowerCase())) continue;
-      const verdict = verdictOf(...points, threshold);
+      const verdict = verdictOf(...(higherIsBetter ? [...points].reverse() : points), threshold);
       tally.set(verdict, (tally.get(verdict) ?? 0) + 1);
       if (view.has("changed") && verdict === "alike") continue;
       const link = `benchmark.html#${new URLSearchParams({ name, shape, card: b.track.label })}`;
       const ratio = points[1].value / points[0].value;
-      const arrow = { better: "▼ ", worse: "▲ " }[verdict];
+      const arrow = { better: higherIsBetter ? "▲ " : "▼ ", worse: higherIsBetter ? "▼ " : "▲ " }[verdict];
       group.push([
         element(b.track.onBranch ? "a" : "span", b.track.onBranch ? { href: link } : {}, shape || name),
         ...[a, b].map((side, index) => valueOrState(points[index], unit, side.notes[points[index].note])),
