@@ -84,7 +84,7 @@ class Bindings:
             elif issubclass(kind, dict):
                 if own or "hooks" in key:
                     watch(label, "fields" if own else "library", value, value)
-            elif (own or settings) and not callable(value) and kind.__dictoffset__:
+            elif (own or settings) and not callable(value) and "__dict__" in dir(kind):
                 watch(label, "fields" if own else "settings", vars(value), value)
 
     def _counts(self, label: str, rule: str, key: Any, old: Any, new: Any) -> bool:
