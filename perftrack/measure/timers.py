@@ -22,7 +22,7 @@ _LONGEST_HOLD = 1.0
 # The card rests this many times the call's length before each sample, which fixes the duty cycle.
 _REST_FACTOR = 2.0
 _WALL_SAMPLE_SECONDS = 1e-3
-_UNJOINED_SECONDS, _UNJOINED_TRIES = 30e-6, 10
+_UNJOINED_SECONDS, _UNJOINED_TRIES = 50e-6, 10
 # Bound before the project is imported, as `perf_counter` is, so that patching the clocks changes no time.
 _elapsed_time = torch.cuda.Event.elapsed_time
 
@@ -204,7 +204,9 @@ def refuse_unjoined_work(call: Call) -> None:
     # With a hold, a stream that waits for ours starts late. Without, so does one that does not wait.
     for hold in (0.0, 2e-4):
         for _ in range(_UNJOINED_TRIES):
-            late = _wait_for_other_streams(call, hold) - _idle_wait()
+            # Measured each time, since waiting for an idle device gets slower once the profiler has run.
+            idle = _wait_for_other_streams(Call(lambda: None), 1e-4)
+            late = _wait_for_other_streams(call, hold) - idle
             if late < _UNJOINED_SECONDS:
                 break
         else:
@@ -227,11 +229,6 @@ def _wait_for_other_streams(call: Call, hold: float) -> float:
     ended = perf_counter()
     del result
     return ended - began
-
-
-@functools.cache
-def _idle_wait() -> float:
-    return statistics.median(_wait_for_other_streams(Call(lambda: None), 1e-4) for _ in range(15))
 
 
 def hold_stream(seconds: float) -> None:

@@ -51,4 +51,4 @@ def check(rank, store):
 if __name__ == "__main__":
     assert not {"accelerate", "diffusers", "peft", "transformers"} & set(sys.modules), "they are optional"
     torch.set_num_threads(1)
-    torch.multiprocessing.start_processes(check, (sys.argv[1],), nprocs=2, start_method="fork")
+    torch.multiprocessing.start_processes(check, (sys.argv[1],), nprocs=2, start_method="spawn")
