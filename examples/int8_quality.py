@@ -37,7 +37,7 @@ def load_model(name: str) -> tuple[Any, str]:
 
 
 def make_batch(name: str, kind: str, text: str) -> dict[str, Tensor]:
-    """A masked model predicts every seventh token. So does an encoder-decoder, through T5's sentinels."""
+    """A masked model predicts every seventh token, and an encoder-decoder 3 in 20, as T5 was trained to."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     if len(tokens) < SEQUENCES * LENGTH:
@@ -45,12 +45,14 @@ def make_batch(name: str, kind: str, text: str) -> dict[str, Tensor]:
     ids = torch.tensor(tokens[: SEQUENCES * LENGTH]).view(SEQUENCES, LENGTH)
     if kind == "causal":
         return {"input_ids": ids, "labels": ids}
-    masked = torch.arange(LENGTH) % 7 == 2
     if kind == "encoder-decoder":
-        names = [f"<extra_id_{number}>" for number in range(int(masked.sum()))]
-        sentinels = torch.tensor(tokenizer.convert_tokens_to_ids(names)).expand(SEQUENCES, -1)
-        labels = torch.stack((sentinels, ids[:, masked]), 2).flatten(1)
-        return {"input_ids": ids.masked_scatter(masked, sentinels), "labels": labels}
+        groups, tail = ids[:, :500].view(SEQUENCES, 25, 20), ids[:, 500:]
+        numbers = tokenizer.convert_tokens_to_ids([f"<extra_id_{number}>" for number in range(25)])
+        sentinels = torch.tensor(numbers).expand(SEQUENCES, -1)[..., None]
+        tail[:, -1] = tokenizer.eos_token_id
+        inputs = torch.cat((torch.cat((groups[..., :17], sentinels), 2).flatten(1), tail), 1)
+        return {"input_ids": inputs, "labels": torch.cat((sentinels, groups[..., 17:]), 2).flatten(1)}
+    masked = torch.arange(LENGTH) % 7 == 2
     ids[:, 0], ids[:, -1] = tokenizer.cls_token_id, tokenizer.sep_token_id
     return {
         "input_ids": ids.masked_fill(masked, tokenizer.mask_token_id),

@@ -97,7 +97,7 @@ def benchmarks():
     from asv_runner.discovery import disc_benchmarks
 
     def family(name):
-        return pkgutil.resolve_name(f"benchmarks.{name.rpartition('.')[0]}").family
+        return getattr(pkgutil.resolve_name(f"benchmarks.{name.rpartition('.')[0]}"), "family", None)
 
     return {
         found.name: {

@@ -44,20 +44,20 @@ _HOPPER_ROWS_WITH_SUMS = {
 _HOPPER_ROTATED_ROWS = {
     1024: RowTile(2, 2),
     1536: RowTile(1, 1, 3, 8),
-    2048: RowTile(2, 4),
-    4096: RowTile(2, 4, 3, 2),
+    2048: RowTile(1, 2, 3, 8),
+    4096: RowTile(1, 4, 3, 4),
     6144: RowTile(1, 4, 4, 2),
-    8192: RowTile(2, 16, 4, 1),
-    16384: RowTile(1, 16, 3, 1),
+    8192: RowTile(1, 4, 3, 6),
+    16384: RowTile(1, 16, 4, 1),
 }
 _HOPPER_ROTATED_ROWS_WITH_SUMS = {
-    1024: RowTile(2, 2, 4, 4),
+    1024: RowTile(1, 2, 4, 8),
     1536: RowTile(1, 1, 3, 8),
-    2048: RowTile(2, 4, 4, 2),
-    4096: RowTile(2, 4, 3, 2),
+    2048: RowTile(1, 2, 4, 8),
+    4096: RowTile(1, 4, 3, 4),
     6144: RowTile(1, 4, 3, 2),
-    8192: RowTile(1, 4, 4, 2),
-    16384: RowTile(1, 8, 4, 1),
+    8192: RowTile(2, 8, 4, 1),
+    16384: RowTile(1, 16, 4, 1),
 }
 
 

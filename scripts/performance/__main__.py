@@ -5,48 +5,36 @@ import sys
 from perftrack.errors import PerftrackError
 from perftrack.files import write_atomic
 from perftrack.project.project import Project
-from perftrack.store.results import Result, load, result_paths
+from perftrack.store.results import load, result_paths
 from scripts.performance import tables
 
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def gpu_result(project: Project, revision: str, machine: str | None) -> Result:
-    commit = project.repository.resolve(revision)
-    found = [load(path) for path in result_paths(project.results_dir, commit, machine)]
-    found = [stored for stored in found if not stored.machine.startswith("cpu-")]
-    if len(found) != 1:
-        raise PerftrackError(f"{commit[:8]} has {len(found)} sets of GPU results, and the tables need one.")
-    return found[0]
-
-
 def main() -> int:
-    parser = argparse.ArgumentParser(description="Write the docs' tables from GPU results.")
+    parser = argparse.ArgumentParser(description="Write the docs' tables from one commit's GPU results.")
     parser.add_argument("commit", nargs="?", help="default: the one that the tables name now")
-    parser.add_argument("--recipes", metavar="COMMIT", help="for the int8 recipes; default: as the first")
     parser.add_argument("--machine", help="a folder in results/, if several GPU models have that commit")
     parser.add_argument("--check", action="store_true", help="write nothing; exit with 1 if a table differs")
     options = parser.parse_args()
     project = Project()
     paths = project.folder / "docs/performance.md", project.folder / "README.md"
-    named = dict(re.findall(r"asv run (-b|).*?'(\w{8})\^!'", paths[0].read_text()))
-    stored = gpu_result(project, options.commit or named[""], options.machine)
-    recipes = gpu_result(project, options.recipes or options.commit or named["-b"], options.machine)
-    blocks = {"recipes": tables.recipes(recipes)}
-    for table in (
-        tables.provenance,
-        tables.headlines,
-        tables.targets,
-        tables.losses,
-        tables.timer,
-        tables.measurements,
-    ):
-        blocks[table.__name__] = table(stored)
+    if options.commit:
+        commit = project.repository.resolve(options.commit)
+    else:
+        (commit,) = re.findall(r"asv run '(\w{8})\^!'", paths[0].read_text())
+    found = [load(path) for path in result_paths(project.results_dir, commit, options.machine)]
+    found = [stored for stored in found if not stored.machine.startswith("cpu-")]
+    if len(found) != 1:
+        raise PerftrackError(f"{commit[:8]} has {len(found)} sets of GPU results, and the tables need one.")
+    blocks = {"provenance": tables.provenance(found[0], commit)}
+    for table in (tables.headlines, tables.targets, tables.losses, tables.timer, tables.measurements):
+        blocks[table.__name__] = table(found[0])
     for path in paths:
         old = path.read_text()
         new = _BLOCK.sub(lambda block: f"{block[1]}\n{blocks[block[2]]}\n\n{block[3]}", old)
         if options.check and new != old:
-            print(f"{path} differs from the results that it names.", file=sys.stderr)
+            print(f"{path} differs from the results of {commit[:8]}.", file=sys.stderr)
             return 1
         if new != old:
             write_atomic(path, new)

@@ -3,7 +3,6 @@
 import math
 import re
 import statistics
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from perftrack.errors import PerftrackError
@@ -14,7 +13,6 @@ from scripts.performance.targets import (
     FLOOR,
     INT8_LAYERS,
     INT8_MATMULS,
-    RECIPE_TARGETS,
     RIVALS,
     STRONGEST,
     TARGETS,
@@ -22,14 +20,14 @@ from scripts.performance.targets import (
 )
 
 
-def provenance(stored: Result, selection: str = "") -> str:
+def provenance(stored: Result, commit: str) -> str:
     """Every card and software that the results came from."""
     lines = {
         f"{run.identity.model}, torch {run.identity.torch}, Triton {run.identity.triton}, "
         f"driver {run.identity.driver}"
         for run in stored.details.runs.values()
     }
-    return f"{'; '.join(sorted(lines))}. Reproduce with `asv run {selection}'{stored.path.name[:8]}^!'`."
+    return f"{'; '.join(sorted(lines))}. Reproduce with `asv run '{commit[:8]}^!'`."
 
 
 def headlines(stored: Result) -> str:
@@ -52,7 +50,7 @@ def headlines(stored: Result) -> str:
     return _table(headings, map(row, chosen), 4)
 
 
-def targets(stored: Result, chosen: Sequence[Target] = TARGETS) -> str:
+def targets(stored: Result) -> str:
     def row(target: Target) -> list[str]:
         found, cells = ratio(stored, target), ["not recorded", "", ""]
         if found:
@@ -68,19 +66,7 @@ def targets(stored: Result, chosen: Sequence[Target] = TARGETS) -> str:
         return [target.label, _rivals(stored, target), shapes, f"{target.must}×", f"{target.aim}×", *cells]
 
     headings = ["Target", "Against", "Shapes", "Must", "Aim", "Measured", "The aim is", "Strongest peer"]
-    return _table(headings, map(row, chosen), 6)
-
-
-def recipes(stored: Result) -> str:
-    """The int8 layer's options: their speed, and their error on inputs with outliers."""
-    errors: dict[str, dict[str, str]] = defaultdict(dict)
-    for name, value in stored.values.items():
-        if value and (found := re.fullmatch(r"outliers\.Linear\.track_(\w+)_error\('(.*)', '(.*)'\)", name)):
-            errors[f"{found[2].capitalize()}: error of the {found[1]}"][found[3]] = f"{value:.2%}"
-    forms = list(next(iter(errors.values())))
-    rows = ([case, *found.values()] for case, found in sorted(errors.items()))
-    parts = provenance(stored, "-b 'switchback.Linear|outliers' "), targets(stored, RECIPE_TARGETS)
-    return "\n\n".join([*parts, _table(["Outliers", *forms], rows, len(forms))])
+    return _table(headings, map(row, TARGETS), 6)
 
 
 def losses(stored: Result) -> str:

@@ -36,6 +36,8 @@ TARGETS = (
     Target("Int8 matmul", "switchback.MatmulRowwise.time_forward", _LARGE, "cublas", 1.6, 1.85, True),
     Target("`SwitchBackLinear` step", "switchback.Linear.time_step", "=32768 .*=global", "eager", 1.2, 1.35,
            True),
+    Target("The same with `rotate=True`", "switchback.Linear.time_step", "=rotate$", "default", 0.952, 1.0),
+    Target("The same with the 8-bit gradient", "switchback.Linear.time_step", "=8-bit", "eager", 1.55, 1.75),
     Target("`quantize_rowwise`", "quantize.QuantizeRowwise.time_forward", _LARGE, "copy_of_input", 1.25,
            1.33),
     Target("`quantize_columnwise_and_transpose`", "quantize.QuantizeColumnwiseTranspose.time_forward",
@@ -51,12 +53,6 @@ TARGETS = (
     Target("`LiteMLA` step peak", f"{_LITE}.peakmem_step", "batch=16 ", "compiled", 1.3, 2.0),
     Target("`CompositeMHA`, wall time", f"{_MHA}_wall_forward", "", "torch", 1.3, 2.0, True),
     Target("`CompositeMHA`", f"{_MHA}_forward", "width=1024 heads=(4|16|32) ", "varlen", 1.1, 1.3, True),
-)
-_LINEAR = "switchback.Linear.time_step"
-RECIPE_TARGETS = (
-    Target("Default step", _LINEAR, "=32768 .*=global", "eager", 1.2, 1.35),
-    Target("`rotate=True` step", _LINEAR, "=rotate$", "default", 0.952, 1.0),
-    Target('`weight_gradient="8-bit"` step', _LINEAR, "=8-bit", "eager", 1.55, 1.75),
 )
 # fmt: on
 
