@@ -22,7 +22,8 @@ _LONGEST_HOLD = 1.0
 # The card rests this many times the call's length before each sample, which fixes the duty cycle.
 _REST_FACTOR = 2.0
 _WALL_SAMPLE_SECONDS = 1e-3
-_UNJOINED_SECONDS, _UNJOINED_TRIES = 50e-6, 10
+# After a long wait the host is slower to see that the device is idle: by 110 µs after 12 ms, on an H200.
+_UNJOINED_SECONDS, _UNJOINED_SHARE, _UNJOINED_TRIES = 50e-6, 0.015, 10
 # Bound before the project is imported, as `perf_counter` is, so that patching the clocks changes no time.
 _elapsed_time = torch.cuda.Event.elapsed_time
 
@@ -204,10 +205,10 @@ def refuse_unjoined_work(call: Call) -> None:
     # With a hold, a stream that waits for ours starts late. Without, so does one that does not wait.
     for hold in (0.0, 2e-4):
         for _ in range(_UNJOINED_TRIES):
-            # Measured each time, since waiting for an idle device gets slower once the profiler has run.
-            idle = _wait_for_other_streams(Call(lambda: None), 1e-4)
-            late = _wait_for_other_streams(call, hold) - idle
-            if late < _UNJOINED_SECONDS:
+            # Measured each time, since the time of a wait for an idle device drifts.
+            idle = _wait_for_streams(Call(lambda: None), 1e-4)[1]
+            ours, others = _wait_for_streams(call, hold)
+            if (late := others - idle) < _UNJOINED_SECONDS + _UNJOINED_SHARE * ours:
                 break
         else:
             raise ToleranceError(
@@ -216,11 +217,13 @@ def refuse_unjoined_work(call: Call) -> None:
             )
 
 
-def _wait_for_other_streams(call: Call, hold: float) -> float:
+def _wait_for_streams(call: Call, hold: float) -> tuple[float, float]:
+    """The seconds until the caller's stream has ended, and from then until all others have."""
     if call.prepare:
         call.prepare()
     stream = torch.cuda.current_stream()
     synchronize()
+    called = perf_counter()
     hold_stream(hold)
     result = call.run()
     stream.synchronize()
@@ -228,7 +231,7 @@ def _wait_for_other_streams(call: Call, hold: float) -> float:
     synchronize()
     ended = perf_counter()
     del result
-    return ended - began
+    return began - called, ended - began
 
 
 def hold_stream(seconds: float) -> None:

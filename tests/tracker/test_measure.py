@@ -100,7 +100,6 @@ def card(monkeypatch):
     monkeypatch.setattr(timers, "synchronize", synchronize)
     monkeypatch.setattr(timers, "perf_counter", lambda: card.now)
     monkeypatch.setattr(timers, "DeviceTimer", lambda _: SimpleNamespace(sample=lambda: card.device_seconds))
-    monkeypatch.setattr(timers, "_idle_wait", timers._idle_wait.__wrapped__)
     monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: None)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(synchronize=list))
     return card
@@ -117,6 +116,15 @@ def test_work_left_on_another_stream_is_refused_and_a_stall_is_not(card):
     timers.refuse_unjoined_work(Call(lambda: setattr(card, "other_stream", next(stalls, 0.0))))
     with pytest.raises(PerftrackError, match="unjoined stream: the call leaves 212 µs"):
         timers.refuse_unjoined_work(Call(lambda: setattr(card, "other_stream", 212e-6)))
+
+
+def test_a_long_call_may_wake_the_host_late_but_may_not_hide_2_percent(card):
+    def call(late):
+        card.now, card.other_stream = card.now + 12e-3, late
+
+    timers.refuse_unjoined_work(Call(lambda: call(110e-6)))
+    with pytest.raises(PerftrackError, match="unjoined stream: the call leaves 240 µs"):
+        timers.refuse_unjoined_work(Call(lambda: call(240e-6)))
 
 
 def test_side_file_format_1_opens_whole(tmp_path):
