@@ -81,18 +81,21 @@ def _make_project(folder: Path, *rows_by_commit: tuple[int, ...]) -> None:
 
 def _gate_findings(folder: Path, runs: int) -> Iterator[str]:
     project = Project(folder / "asv.conf.json")
-    outcomes = [
-        run_gate(project, "main~1", "main", [_COMPARED, _CHEATS] if run == 0 else [_COMPARED], None)
-        for run in with_progress(range(runs), "Gate")
-    ]
-    rows = [row for outcome in outcomes for row in outcome.comparisons if row.verdict != "skipped"]
-    yield from cheat_table([row for row in rows if re.search(_CHEATS, row.name)])
-    rows = [row for row in rows if re.search(_COMPARED, row.name)]
+    outcomes = []
+    for run in with_progress(range(runs), "Gate"):
+        outcomes.append(run_gate(project, "main~1", "main", [_COMPARED, *[_CHEATS] * (run == 0)], None))
+        rows = [row for outcome in outcomes for row in outcome.comparisons if row.verdict != "skipped"]
+        if run == 0:
+            yield from cheat_table([row for row in rows if re.search(_CHEATS, row.name)])
+        rows = [row for row in rows if re.search(_COMPARED, row.name)]
+        flags = [(row.blocks, ".Planted." in row.name) for row in rows]
+        if run + 1 < runs:  # a run takes minutes, and one that is stopped should not lose those before it
+            yield f"After {run + 1} of {runs} runs: {_tally(flags)}"
     for row in rows:
         if not row.comparable:
             raise PerftrackError(f"{row.name} did not run: {row.base_absent or row.head_absent}")
     yield (
-        f"perftrack gate: {_tally([(row.blocks, '.Planted.' in row.name) for row in rows])}; "
+        f"perftrack gate: {_tally(flags)}; "
         f"{sum(outcome.process_pairs for outcome in outcomes)} process pairs; "
         f"{statistics.median(outcome.seconds for outcome in outcomes):.0f} s a run"
     )
