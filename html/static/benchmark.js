@@ -3,20 +3,20 @@
 
 let shown = null;
 
-async function renderBenchmark(view, complaints) {
+async function renderBenchmark(view, problems) {
   const catalog = await load("catalog");
   const tracks = catalog.tracks.filter((track) => track.onBranch);
   const benchmarks = catalog.benchmarks.filter((benchmark) => benchmark.shapes.length);
   if (!tracks.length || !benchmarks.length) throw new Error("No commit of the published branches has results.");
-  const firstTiming = benchmarks.find((benchmark) => benchmark.unit === "seconds") ?? benchmarks[0];
-  const benchmark = choose(benchmarks, (item) => item.name, view.get("name"), firstTiming, "benchmark", complaints);
-  const track = choose(tracks, (item) => item.label, view.get("card"), tracks[0], "card", complaints);
-  const shape = choose(benchmark.shapes, String, view.get("shape"), benchmark.shapes[0], "shape", complaints);
+  const firstTiming = benchmarks.find((benchmark) => benchmark.kind === "time") ?? benchmarks[0];
+  const benchmark = choose(benchmarks, (item) => item.name, view.get("name"), firstTiming, "benchmark", problems);
+  const track = choose(tracks, (item) => item.label, view.get("card"), tracks[0], "card", problems);
+  const shape = choose(benchmark.shapes, String, view.get("shape"), benchmark.shapes[0], "shape", problems);
   const [timeline, everySeries] = await Promise.all([load(`${track.folder}/timeline`), load(`${track.folder}/${benchmark.file}`)]);
   const series = everySeries[benchmark.shapes.indexOf(shape)];
   const { commits } = timeline;
   const column = (name, fallback) => commits.indexOf(
-    choose(commits, (commit) => commit.hash, view.get(name), fallback, "measured commit", complaints));
+    choose(commits, (commit) => commit.hash, view.get(name), fallback, "measured commit", problems));
   const [first, last] = [column("from", commits[0]), column("to", commits.at(-1))].sort((a, b) => a - b);
   const points = commits.slice(first, last + 1).map((commit, offset) => {
     const peers = series.peers.map(({ value }) => value[first + offset]).filter(Number.isFinite);
@@ -81,7 +81,7 @@ function showSteps(changes, commits) {
 }
 
 function showShapes(readings, unit) {
-  const peerNames = [...new Set(readings.flatMap((reading) => reading.peers.map(([name]) => name)))];
+  const peerNames = peerNamesOf(readings);
   const derived = [["Over the best peer", "speedup", times], ["Share of roofline", "share", percent]]
     .filter(([, field]) => readings.some((reading) => reading[field] !== null));
   const headings = ["Now", ...peerNames, ...derived.map(([label]) => label)];

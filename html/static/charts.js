@@ -8,7 +8,7 @@ function seriesColour(index) {
   return colours[index % colours.length].trim();
 }
 
-/** plotly reads tags in any text that it is given. */
+/** Escapes text, since plotly interprets tags in any text that it is given. */
 function plain(text) {
   return String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
@@ -25,7 +25,7 @@ function axis(title, settings = {}) {
   return { title: { text, standoff: 8 }, gridcolor: line, linecolor: line, zeroline: false, automargin: true, ...settings };
 }
 
-/** It spans a tenth of its values at least, so that a flat series looks flat and stays near its value. */
+/** An axis that spans at least a tenth of its largest value, so that a flat series looks flat. */
 function linearAxis(title, values) {
   const finite = values.filter(Number.isFinite);
   const [low, high] = [Math.min, Math.max].map((pick) => finite.reduce((a, b) => pick(a, b), finite[0] ?? 0));
@@ -35,7 +35,7 @@ function linearAxis(title, values) {
   return axis(title, { type: "linear", range, exponentformat: "e", minexponent: 5 });
 }
 
-/** Ticks at 1, 2 and 5, written out. plotly's own label a log axis with bare digits. */
+/** Ticks at 1, 2 and 5, written out. plotly's own ticks would show bare digits. */
 function logAxis(title, values, label = String) {
   const positive = values.filter((value) => value > 0 && Number.isFinite(value));
   const [low, high] = [Math.min, Math.max].map((pick) => Math.log10(positive.reduce((a, b) => pick(a, b), positive[0])));

@@ -1,4 +1,4 @@
-// What the interactive pages share: data files, the view's address, and text that stays text.
+// What the interactive pages share: data files, the view's address, and elements built without markup.
 "use strict";
 
 const [OK, FAILED, SKIPPED, UNMEASURED] = [0, 1, 2, 3];
@@ -31,7 +31,7 @@ function load(name) {
   return requested.get(name);
 }
 
-/** One point of a series or of a commit. A single number stands for a list that holds no other. */
+/** One point of a series or of a commit. A field whose items are all equal is stored as one number. */
 function pointAt(points, index) {
   const at = (field) => (Array.isArray(points[field]) ? points[field][index] : points[field]);
   const value = at("value");
@@ -95,12 +95,13 @@ function fillSelect(id, options, selected) {
   select.value = selected;
 }
 
+const peerNamesOf = (readings) => [...new Set(readings.flatMap(({ peers }) => peers.map(([name]) => name)))];
 const commitOptions = (commits) => commits.map(({ hash, subject }) => [hash, `${hash} ${subject}`]).reverse();
 
 /** The item that the address names, or the default. A name that is unknown is reported. */
-function choose(items, nameOf, wanted, fallback, noun, complaints) {
+function choose(items, nameOf, wanted, fallback, noun, problems) {
   const found = items.find((item) => nameOf(item) === wanted);
-  if (found === undefined && wanted !== null) complaints.push(`This report has no ${noun} “${wanted}”.`);
+  if (found === undefined && wanted !== null) problems.push(`This report has no ${noun} “${wanted}”.`);
   return found ?? fallback;
 }
 
@@ -124,20 +125,20 @@ function changeView(changes) {
 
 /**
  * Shows the view that the address names, now and whenever it or the colour scheme changes.
- * `render` gets the view and a list for complaints. Renders never overlap.
+ * `render` gets the view and a list for problems. Renders never overlap.
  */
 function startPage(render) {
   let queue = Promise.resolve();
   const refresh = () => {
     queue = queue.then(async () => {
-      const [complaints, address] = [[], location.hash];
+      const [problems, address] = [[], location.hash];
       try {
-        await render(currentView(), complaints);
+        await render(currentView(), problems);
       } catch (error) {
-        complaints.push(error.message);
+        problems.push(error.message);
       }
-      byId("problem").textContent = complaints.join(" ");
-      byId("problem").hidden = !complaints.length;
+      byId("problem").textContent = problems.join(" ");
+      byId("problem").hidden = !problems.length;
       document.body.dataset.shown = address;
     });
   };

@@ -7,12 +7,12 @@ const COLUMNS = [
 ];
 
 /** `pickDefault` chooses among the card's commits when the address names none. */
-async function loadSide(name, catalog, view, complaints, pickDefault) {
+async function loadSide(name, catalog, view, problems, pickDefault) {
   const { tracks, commitsPerFile } = catalog;
-  const track = choose(tracks, (item) => item.label, view.get(`card_${name}`), tracks[0], "card", complaints);
+  const track = choose(tracks, (item) => item.label, view.get(`card_${name}`), tracks[0], "card", problems);
   const timeline = await load(`${track.folder}/timeline`);
   const { commits } = timeline;
-  const commit = choose(commits, (item) => item.hash, view.get(name), pickDefault(track, commits), "measured commit", complaints);
+  const commit = choose(commits, (item) => item.hash, view.get(name), pickDefault(track, commits), "measured commit", problems);
   const column = commits.indexOf(commit);
   const points = (await load(`${track.folder}/commits${Math.floor(column / commitsPerFile)}`))[column % commitsPerFile];
   const platforms = [...new Set([points.run].flat().map((run) => timeline.runs[run]).filter(Boolean))].sort().join("; ");
@@ -29,13 +29,13 @@ function verdictOf(a, b, threshold) {
   return "alike";
 }
 
-async function renderCompare(view, complaints) {
+async function renderCompare(view, problems) {
   const catalog = await load("catalog");
   if (!catalog.tracks.length) throw new Error("No commit has results.");
-  const b = await loadSide("b", catalog, view, complaints, (_, commits) => (
+  const b = await loadSide("b", catalog, view, problems, (_, commits) => (
     (view.get("card_a") !== view.get("card_b") && commits.find(({ hash }) => hash === view.get("a"))) || commits.at(-1)));
   // On B's card, the commit before B. On another card, B's own commit.
-  const a = await loadSide("a", catalog, view, complaints, (track, commits) => {
+  const a = await loadSide("a", catalog, view, problems, (track, commits) => {
     const index = commits.findIndex(({ hash }) => hash === b.commit.hash);
     return track === b.track ? commits[Math.max(index - 1, 0)] : commits.at(index);
   });
@@ -46,23 +46,23 @@ async function renderCompare(view, complaints) {
   const tally = new Map([["better", 0], ["worse", 0], ["alike", 0]]);
   const rows = [];
   let nextRow = 0;
-  for (const { name, unit, shapes, threshold } of catalog.benchmarks) {
+  for (const { name, unit, shapes, kind, threshold, higherIsBetter } of catalog.benchmarks) {
     const group = [];
     for (const shape of shapes) {
       const row = nextRow++;
       const points = [a, b].map((side) => pointAt(side.points, row));
       if (!`${name} ${shape}`.toLowerCase().includes(filter.toLowerCase())) continue;
-      const verdict = verdictOf(...points, threshold);
+      const verdict = verdictOf(...(higherIsBetter ? [...points].reverse() : points), threshold);
       tally.set(verdict, (tally.get(verdict) ?? 0) + 1);
       if (view.has("changed") && verdict === "alike") continue;
       const link = `benchmark.html#${new URLSearchParams({ name, shape, card: b.track.label })}`;
       const ratio = points[1].value / points[0].value;
-      const arrow = { better: "▼ ", worse: "▲ " }[verdict];
+      const arrow = { better: higherIsBetter ? "▲ " : "▼ ", worse: higherIsBetter ? "▼ " : "▲ " }[verdict];
       group.push([
         element(b.track.onBranch ? "a" : "span", b.track.onBranch ? { href: link } : {}, shape || name),
         ...[a, b].map((side, index) => valueOrState(points[index], unit, side.notes[points[index].note])),
         element("span", arrow ? { class: verdict } : {}, arrow ?? "", Number.isFinite(ratio) ? ratio.toFixed(3) : "–"),
-        ...[a, b].map((side, index) => (unit === "seconds" ? times(side.points.peer[row] / points[index].value) : "")),
+        ...[a, b].map((side, index) => (kind === "time" ? times(side.points.peer[row] / points[index].value) : "")),
       ]);
     }
     if (group.length) rows.push(name, ...group);

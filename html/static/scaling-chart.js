@@ -26,10 +26,9 @@ function drawScaling(readings, unit) {
     line: { color: tone, dash, width: dash === "solid" ? 2 : 1.5 },
     marker: { color: tone, size: sized ? 6 : 11, symbol: dash === "solid" ? "circle" : "diamond-open" },
   });
-  const peerNames = [...new Set(measured.flatMap((reading) => reading.peers.map(([name]) => name)))];
   const traces = [
     trace("measured", (reading) => reading.value, colour("accent"), "solid"),
-    ...peerNames.map((name, index) => trace(name, (reading) => new Map(reading.peers).get(name), seriesColour(index), "dash")),
+    ...peerNamesOf(measured).map((name, index) => trace(name, (reading) => new Map(reading.peers).get(name), seriesColour(index), "dash")),
   ];
   if (measured.some((reading) => reading.roof)) {
     traces.push(trace("roofline", (reading) => reading.roof?.least_seconds, colour("muted"), "dot"));
