@@ -1,11 +1,13 @@
 """Every use of a private or version-dependent part of another library. Look here first after an upgrade."""
 
 import copy
+import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +25,8 @@ _fills_new_tensors = torch._C._get_deterministic_algorithms
 _strides = functools.lru_cache(1024)(
     lambda shape: tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
 )
-# Other versions of Triton are launched through its public, slower path.
-_KNOWN_LAUNCHERS = ("3.6.", "3.7.")
+# The kernels compile with these versions, and their launchers are known.
+TESTED_TRITONS = ((3, 6), (3, 7), (3, 8), (3, 9))
 is_jit_tracing = torch._C._is_tracing
 # `FORWARD_AD[LEVEL]` is -1 outside forward-mode differentiation. Every op reads it, so it is no function.
 FORWARD_AD, LEVEL = vars(torch.autograd.forward_ad), "_current_level"
@@ -266,27 +268,58 @@ def jagged_like(x: JaggedTensor, rows: Tensor, differentiable: bool) -> Tensor:
     )
 
 
-class DirectLaunch(NamedTuple):
-    """`run(*grid, stream, *header, *arguments)` launches a binary, without calling `hooks`."""
+def triton_version() -> tuple[int, ...]:
+    import triton
+
+    return tuple(map(int, triton.__version__.split(".")[:2]))
+
+
+def triton_is_newer_than_tested() -> bool:
+    return triton_version() > TESTED_TRITONS[-1]
+
+
+@functools.cache
+def warn_once_of_untested_triton() -> None:
+    if triton_is_newer_than_tested():
+        found, newest = (".".join(map(str, version)) for version in (triton_version(), TESTED_TRITONS[-1]))
+        warnings.warn(
+            f"perfkernels is tested with Triton up to {newest}, and this is {found}. Launches take Triton's "
+            "slower public path, and the portable kernels take over if a tuned one does not compile",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class DirectLaunch:
+    """`run(*grid, stream, *header, *arguments)` launches a binary, without calling any hook.
+
+    A hook is either added to Triton's own chain or assigned in its place. There is none while
+    `knobs.launch_enter_hook in unassigned and not added_hooks`.
+    """
 
     run: Callable[..., None]
     header: tuple[Any, ...]
-    hooks: Any
+    knobs: Any
+    unassigned: tuple[Any, None]
+    added_hooks: list[Any]
+    binary: Any
+    """From 3.8 on, Triton unloads a binary's code once nothing refers to it."""
 
 
 def direct_launch(binary: Any) -> DirectLaunch | None:
+    """None where only Triton's public path is safe. On AMD cards, a binary also depends on tensors' sizes."""
     import triton
 
-    if not triton.__version__.startswith(_KNOWN_LAUNCHERS) or binary is None:
+    if binary is None or triton_version() not in TESTED_TRITONS or binary.metadata.target.backend != "cuda":
         return None
-    launcher, hooks = binary.run, triton.knobs.runtime.launch_enter_hook
-    metadata = binary.packed_metadata, None, None, None
-    if triton.__version__.startswith("3.6.") and not (
-        launcher.global_scratch_size or launcher.profile_scratch_size
-    ):  # its Python wrapper only adds scratch memory
-        flags = launcher.launch_cooperative_grid, launcher.launch_pdl, None, None
-        return DirectLaunch(launcher.launch, (binary.function, *flags, *metadata), hooks)
-    return DirectLaunch(launcher, (binary.function, *metadata), hooks)
+    run, flags, knobs = binary.run, [], triton.knobs.runtime
+    if triton_version() == (3, 6) and not (run.global_scratch_size or run.profile_scratch_size):
+        # Its Python wrapper only adds scratch memory.
+        run, flags = run.launch, [run.launch_cooperative_grid, run.launch_pdl, None, None]
+    header = binary.function, *flags, binary.packed_metadata, None, None, None
+    chain = type(knobs).launch_enter_hook
+    return DirectLaunch(run, header, knobs, (chain, None), chain.calls, binary)
 
 
 def tma_describer(block_shape: Sequence[int], itemsize: int) -> Callable[[Tensor], Any]:
@@ -305,7 +338,7 @@ def gluon_builtins() -> SimpleNamespace:
 
     return SimpleNamespace(
         barrier=getattr(gl, "barrier", None) or gl.thread_barrier,
-        copy_to_shared=async_copy.async_copy_global_to_shared,
-        tma_load=tma.async_copy_global_to_shared,
-        tma_store=tma.async_copy_shared_to_global,
+        copy_to_shared=getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared,
+        tma_load=getattr(tma, "async_load", None) or tma.async_copy_global_to_shared,
+        tma_store=getattr(tma, "async_store", None) or tma.async_copy_shared_to_global,
     )

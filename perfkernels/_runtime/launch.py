@@ -10,6 +10,7 @@ import torch
 
 from perfkernels._runtime import compat
 from perfkernels._runtime.backend import INTERPRETER_IS_ON
+from perfkernels._runtime.fallback import retire_if_tuned
 
 _binaries: dict[tuple[Any, ...], dict[tuple[Any, ...], compat.DirectLaunch]] = defaultdict(dict)
 
@@ -67,20 +68,25 @@ class Launch:
         max_registers: int | None = None,
         **arguments: Any,
     ) -> None:
-        self.kernel, self.programs = _import_kernel(kernel), programs
-        names = self.kernel.arg_names
+        self.name, self.programs = kernel, programs
+        try:
+            self.kernel = _import_kernel(kernel)
+            names = self.kernel.arg_names
+            self._describers = {
+                names.index(name): compat.tma_describer(*block)
+                for name, block in (descriptors or {}).items()
+                if name in names
+            }
+        except Exception as error:
+            retire_if_tuned(kernel, error)
+            raise
         fixed_names = names[next(index for index, name in enumerate(names) if name in arguments) :]
         self.fixed_arguments = tuple(arguments[name] for name in fixed_names)
-        self.options = {"num_warps": warps}
+        self.options = {"num_warps": warps, "enable_fp_fusion": True}
         if "PDL" in names and arguments["PDL"]:
             self.options["launch_pdl"] = True
         if max_registers:
             self.options["maxnreg"] = max_registers
-        self._describers = {
-            names.index(name): compat.tma_describer(*block)
-            for name, block in (descriptors or {}).items()
-            if name in names
-        }
         constants = [arguments[name] for name in fixed_names if name.isupper()]
         self._binaries = _binaries[kernel, *self.options.items(), *constants]
 
@@ -108,7 +114,13 @@ class Launch:
         aligned = address_bits % 16 == 0
         known = self._binaries.get(tuple(key))
         # Only Triton's own path calls a profiler's launch hooks.
-        if known and aligned and not known.hooks.calls and device == compat.current_device():
+        if (
+            known is not None
+            and aligned
+            and known.knobs.launch_enter_hook in known.unassigned
+            and not known.added_hooks
+            and device == compat.current_device()
+        ):
             if self._describers:
                 self._described(tensors, addresses)
             stream = compat.current_stream(device)
@@ -119,8 +131,12 @@ class Launch:
                 "Triton's interpreter gives wrong results in torch.bfloat16: use float16 or float32, or "
                 "unset TRITON_INTERPRET, so that CPU tensors run the reference"
             )
-        with torch.cuda.device_of(tensors[0]):
-            binary = self.kernel[(self.programs,)](*self.arguments(tensors), **self.options)
+        try:
+            with torch.cuda.device_of(tensors[0]):
+                binary = self.kernel[(self.programs,)](*self.arguments(tensors), **self.options)
+        except Exception as error:
+            retire_if_tuned(self.name, error)
+            raise
         if aligned and device >= 0 and not known and (direct := compat.direct_launch(binary)):
             self._binaries[tuple(key)] = direct
 
@@ -132,7 +148,12 @@ class Launch:
 
         def launch(*tensors: Any) -> None:
             nonlocal known, device
-            if known and not known.hooks.calls and device == compat.current_device():
+            if (
+                known is not None
+                and known.knobs.launch_enter_hook in known.unassigned
+                and not known.added_hooks
+                and device == compat.current_device()
+            ):
                 # Triton ignores what is passed for a tensor that was None when it compiled.
                 addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
                 if math.gcd(16, *addresses) == 16:
@@ -155,6 +176,7 @@ class Launch:
 def _import_kernel(name: str) -> Any:
     """Triton is imported for the first launch, so that everything else works without it."""
     try:
+        compat.warn_once_of_untested_triton()
         return pkgutil.resolve_name(f"perfkernels.{name}")
     except ImportError as error:
         if not (error.name or "").startswith("triton"):

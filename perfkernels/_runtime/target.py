@@ -33,24 +33,40 @@ class Target(NamedTuple):
     arch: str
     features: Feature
     multiprocessors: int
+    is_amd: bool = False
 
     @property
     def has_pdl(self) -> bool:
         return Feature.PDL in self.features
 
+    def fp32_precision(self, wanted: str) -> str:
+        """For `tl.dot`. AMD's matrix cores multiply fp32 as it is, and Triton has no "tf32x3" for them."""
+        return "ieee" if self.is_amd else wanted
+
 
 @plan_cache
 def target_of(device: torch.device) -> Target:
-    if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
-        multiprocessors = card.multi_processor_count
-    else:  # the interpreter takes Hopper's settings, with so few programs that each one loops
-        arch, multiprocessors = HOPPER, 2
+    arch, multiprocessors = _describe_card(device)
+    is_amd = arch.startswith("gfx")
     if _portable:
         arch = PORTABLE
     features = Feature.NONE if INTERPRETER_IS_ON else _FEATURES.get(arch, Feature.NONE)
-    return Target(arch, features, multiprocessors)
+    return Target(arch, features, multiprocessors, is_amd)
+
+
+def _describe_card(device: torch.device) -> tuple[str, int]:
+    if device.type != "cuda":  # the interpreter takes Hopper's settings, with so few programs that each loops
+        return HOPPER, 2
+    card = torch.cuda.get_device_properties(device)
+    # An AMD card has a major version too, which may be Hopper's.
+    arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    return arch, card.multi_processor_count
+
+
+def drop_features() -> None:
+    """For the rest of the process, no plan takes a kernel that needs one."""
+    _FEATURES.clear()
+    clear_plans()
 
 
 def table(

@@ -150,7 +150,7 @@ def _plan(
         ALIGN=align,
         BLOCK_T=tile.tokens,
         STAGES=tile.stages,
-        PRECISION=tile.fp32_precision,
+        PRECISION=target.fp32_precision(tile.fp32_precision),
     )
     return launch, (batch, chunks, heads, dim + 1, dim)
 

@@ -13,6 +13,7 @@ from perfkernels._device.host import (
     empty_rows,
     row_by_row,
 )
+from perfkernels._runtime.fallback import TunedKernelRetired
 from perfkernels._runtime.launch import (
     Launch,
     ceil_div,
@@ -68,15 +69,17 @@ def quantize_weighted_columns(x: Tensor, weights: Tensor) -> tuple[Tensor, Tenso
 
 def quantize_columns(x: Tensor) -> tuple[Tensor, Tensor]:
     x, width = unit_stride(x), x.shape[1]
-    plan = None if x.data_ptr() % 16 else _columns_plan(_layout(x), x.dtype.itemsize)
-    if plan is None:
-        state = absmax(x, COLUMNWISE)
-        return codes(x, state, COLUMNWISE, True), state
-    launch, counters = plan
-    state_and_counters = x.new_zeros(width + counters, dtype=torch.float32)
-    result = empty_codes(x, True)
-    launch(x, state_and_counters, result)
-    return result, state_and_counters[:width]
+    try:
+        if plan := None if x.data_ptr() % 16 else _columns_plan(_layout(x), x.dtype.itemsize):
+            launch, counters = plan
+            state_and_counters = x.new_zeros(width + counters, dtype=torch.float32)
+            result = empty_codes(x, True)
+            launch(x, state_and_counters, result)
+            return result, state_and_counters[:width]
+    except TunedKernelRetired:
+        pass
+    state = absmax(x, COLUMNWISE)
+    return codes(x, state, COLUMNWISE, True), state
 
 
 def quantize_rows(

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from perfkernels._runtime.target import HOPPER, Feature, for_width, table
 
 WIDEST_HEAD = 512
+# Three TF32 products are as accurate as one in fp32.
+FP32_PRECISION = "tf32x3"
 HOPPER_FORWARD = "_kernels_hopper:attention_forward_hopper"
 
 

@@ -19,8 +19,6 @@ SIZES = [
 ]  # fmt: skip
 LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
-# For fp32: three TF32 products, which are as accurate as one in fp32.
-PRECISION = tl.constexpr("tf32x3")
 
 
 @triton.jit
@@ -139,7 +137,7 @@ def _store(span, left, tile, DIM: tl.constexpr):
 
 
 @triton.jit
-def _products(a_piece, a, b, B_ROWS: tl.constexpr, DIM: tl.constexpr):
+def _products(a_piece, a, b, B_ROWS: tl.constexpr, DIM: tl.constexpr, PRECISION: tl.constexpr):
     """a · bᵀ of two spans. `a_piece` is the first piece of `a`."""
     A_ROWS: tl.constexpr = a_piece.shape[0]
     BLOCK_D: tl.constexpr = a_piece.shape[1]
@@ -199,7 +197,7 @@ def attention_forward(
     k_token: tl.int32, k_head: tl.int64, v_token: tl.int32, v_head: tl.int64,
     HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
     PDL: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M queries of one head of one sequence.
 
@@ -227,7 +225,7 @@ def attention_forward(
     total = tl.zeros((BLOCK_M,), tl.float32)
     y = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
     for first_key in tl.range(0, keys, BLOCK_N, num_stages=STAGES):
-        scores = _products(a_piece, q, _skip(k, first_key), BLOCK_N, DIM)
+        scores = _products(a_piece, q, _skip(k, first_key), BLOCK_N, DIM, PRECISION)
         scores = _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL)
         previous, row_max = row_max, tl.maximum(row_max, tl.max(scores, 1) * (scale * LOG2_E))
         shift = row_max
@@ -255,7 +253,7 @@ def query_gradient(
     dy_token: tl.int32, dy_head: tl.int64,
     HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
     PDL: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M queries of one head of one sequence.
 
@@ -292,8 +290,8 @@ def query_gradient(
 
     dq = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
     for first_key in tl.range(0, keys, BLOCK_N, num_stages=STAGES):
-        scores = _products(q_piece, q, _skip(k, first_key), BLOCK_N, DIM)
-        dweights = _products(dy_piece, dy, _skip(v, first_key), BLOCK_N, DIM)
+        scores = _products(q_piece, q, _skip(k, first_key), BLOCK_N, DIM, PRECISION)
+        dweights = _products(dy_piece, dy, _skip(v, first_key), BLOCK_N, DIM, PRECISION)
         scores = _masked(scores, first_row, first_key, keys, mask_ptr, scale, CAUSAL)
         dscores = tl.exp2(scores * (scale * LOG2_E) - lse[:, None]) * (dweights - delta[:, None])
         columns = _load(_skip(k, first_key), left, BLOCK_N, BLOCK_C, DIM)
@@ -309,7 +307,7 @@ def key_gradients(
     dy_token: tl.int32, dy_head: tl.int64,
     HEADS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr,
     PDL: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M keys of one head of one sequence, and works on transposed scores.
 
@@ -344,9 +342,9 @@ def key_gradients(
     for first_row in tl.range(0, rows, BLOCK_N, num_stages=STAGES):
         row = first_row + tl.arange(0, BLOCK_N)
         lse = tl.load(lse_ptr + head * tokens + start + row, row < rows, 0.0)
-        scores = _products(k_piece, k, _skip(q, first_row), BLOCK_N, DIM)
+        scores = _products(k_piece, k, _skip(q, first_row), BLOCK_N, DIM, PRECISION)
         if dk_ptr is not None:
-            dweights = _products(v_piece, v, _skip(dy, first_row), BLOCK_N, DIM)
+            dweights = _products(v_piece, v, _skip(dy, first_row), BLOCK_N, DIM, PRECISION)
         if mask_ptr is not None:
             scores += bias[:, None]
         if CAUSAL:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from perfkernels._runtime.compat import new_empty
+from perfkernels._runtime.fallback import TunedKernelRetired
 from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, next_power_of_2
 from perfkernels._runtime.plans import plan_cache
 from perfkernels._runtime.target import target_of
@@ -44,7 +45,10 @@ def forward(
     tokens, heads, dim = problem.tokens, problem.heads, problem.dim
     y = new_empty(q, (tokens, heads, dim) if strides else (tokens, heads * dim), problem.dtype)
     lse = new_empty(q, (heads, tokens), torch.float32) if save_lse else None
-    _forward_launch(problem, strides)(q, k, v, *bounds, y, lse)
+    try:
+        _forward_launch(problem, strides)(q, k, v, *bounds, y, lse)
+    except TunedKernelRetired:
+        return forward(sources, bounds, settings, save_lse)
     return y, lse
 
 
@@ -139,4 +143,5 @@ def _launch(
         BLOCK_D=min(tile.depth, padded),
         BLOCK_C=columns,
         STAGES=tile.stages,
+        PRECISION=target_of(problem.device).fp32_precision(_configs.FP32_PRECISION),
     )

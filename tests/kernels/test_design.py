@@ -2,6 +2,7 @@
 
 import ast
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -70,6 +71,14 @@ def test_force_portable_takes_away_the_architecture_and_its_features():
     with perfkernels.force_portable():
         assert target_of(torch.device("cpu"))[:2] == ("portable", Feature.NONE)
     assert target_of(torch.device("cpu")).arch == HOPPER
+
+
+def test_an_amd_card_with_hoppers_major_version_takes_the_portable_path(monkeypatch):
+    card = SimpleNamespace(major=9, minor=0, gcnArchName="gfx942:sramecc+:xnack-", multi_processor_count=304)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: card)
+    monkeypatch.setattr("torch.version.hip", "7.0")
+    monkeypatch.setattr("perfkernels._runtime.target.INTERPRETER_IS_ON", False)
+    assert target_of.__wrapped__(torch.device("cuda")) == Target("gfx942", Feature.NONE, 304, is_amd=True)
 
 
 def test_modules_that_moved_still_import_and_unpickle():
