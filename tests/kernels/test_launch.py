@@ -1,0 +1,17 @@
+import pytest
+
+from scripts.compilation import tritons
+from tests.kernels.support import run_python
+
+# `python -m scripts.compilation` installs these.
+OTHER_TRITONS = [version for version in tritons.VERSIONS if tritons.folder_of(version).exists()]
+
+
+@pytest.mark.parametrize("version", ["installed", *OTHER_TRITONS])
+def test_a_direct_launch_passes_what_tritons_own_does_and_any_hook_is_called(version):
+    path = {"PYTHONPATH": tritons.search_path(version)} if version in OTHER_TRITONS else {}
+    run_python("-m", "tests.kernels.fake_card", "direct_launches", **path)
+
+
+def test_an_untested_triton_warns_once_and_falls_back_to_the_portable_kernels():
+    run_python("-m", "tests.kernels.fake_card", "fallback")
