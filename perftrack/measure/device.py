@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from perftrack.errors import PerftrackError
 from perftrack.files import locked
 from perftrack.measure import nvml
 from perftrack.measure.records import Identity, installed_version
@@ -21,6 +22,11 @@ _holding_card = False
 
 @functools.cache
 def current_device() -> torch.device:
+    if torch.version.hip and torch.cuda.is_available():
+        raise PerftrackError(
+            f"perftrack cannot time the {torch.cuda.get_device_name()}: its timers and its checks of a card "
+            "are written for NVIDIA's. Set HIP_VISIBLE_DEVICES=-1 to measure small shapes on the CPU"
+        )
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 

@@ -5,9 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from perftrack.commands.doctor import machine
+from perfkernels._runtime.compat import TESTED_TRITONS
+from perftrack.commands.doctor import machine, probes
 from perftrack.commands.doctor.machine import TorchView
 from perftrack.commands.doctor.project import check_project
+from perftrack.errors import PerftrackError
+from perftrack.measure.device import current_device
 from perftrack.measure.nvml import CardState, CardUser, Driver
 from tests.tracker.toy import Toy
 
@@ -35,6 +38,10 @@ def versions(triton_error=None, **changes):
         (machine.check_driver(CARD, Driver("535.1", (12, 2), ("H100",))), "ok", "535.1"),
         (machine.check_driver(UNSEEN, Driver(error="version mismatch")), "problem", "Reboot"),
         (versions(), "ok", "triton 3.7.1"),
+        (versions(triton="3.9.1"), "ok", "triton 3.9.1"),
+        (versions(triton="3.10.0+git1a2b"), "warning", "newer than any tested"),
+        (versions(triton="3.5.1"), "warning", "not supported"),
+        (machine.check_card(TorchView("MI300X", None, is_amd=True), Driver(), None), "problem", "MI300X is"),
         (versions(asv="0.7.0"), "problem", "pip install 'asv>=0.6.6,<0.7'"),
         (versions(triton=None), "warning", "triton is not installed"),
         (versions("Failed to find C compiler"), "problem", "needs a C compiler"),
@@ -56,6 +63,20 @@ def versions(triton_error=None, **changes):
 def test_each_finding_and_its_advice(finding, level, words):
     assert finding.level == level and words in str(finding)
     assert (finding.advice is None) == (level == "ok")
+
+
+def test_the_tested_tritons_are_those_of_the_kernels():
+    (major, oldest), (_, newest) = TESTED_TRITONS[0], TESTED_TRITONS[-1]
+    assert f">={major}.{oldest},<{major}.{newest + 1}" == machine.TESTED_TRITON
+
+
+def test_an_amd_card_is_named_and_refused(monkeypatch):
+    monkeypatch.setattr("torch.version.hip", "7.0")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda: "AMD Instinct MI300X")
+    assert probes.torch_view() == TorchView("AMD Instinct MI300X", None, is_amd=True)
+    with pytest.raises(PerftrackError, match="cannot time the AMD Instinct MI300X"):
+        current_device.__wrapped__()
 
 
 def test_the_supported_versions_are_those_that_the_package_asks_for():

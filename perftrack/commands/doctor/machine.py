@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from perftrack.commands.doctor.finding import Finding
 from perftrack.judge.kinds import timing_threshold
@@ -12,12 +13,13 @@ from perftrack.measure.nvml import BUSY_PERCENT, CardState, CardUser, Driver
 from perftrack.text import quantity
 
 SUPPORTED = {"torch": ">=2.11", "triton": ">=3.6", "asv": ">=0.6.6,<0.7", "asv_runner": ">=0.3.2,<0.4"}
+TESTED_TRITON = ">=3.6,<3.10"
 _OLDEST_CAPABILITY = (8, 0)  # the oldest that Triton supports
 
 
 @dataclass(frozen=True)
 class TorchView:
-    """The device as torch sees it. Without a `uuid` it is a CPU."""
+    """The device as torch sees it. Without a `uuid` it is a CPU or an AMD card."""
 
     model: str
     cuda: str | None
@@ -25,9 +27,13 @@ class TorchView:
     uuid: str | None = None
     capability: tuple[int, int] | None = None
     triton_error: str | None = None
+    is_amd: bool = False
 
 
 def check_card(view: TorchView, driver: Driver, visible_devices: str | None) -> Finding:
+    if view.is_amd:
+        advice = "Use an NVIDIA card, or set HIP_VISIBLE_DEVICES=-1 to measure small shapes on the CPU."
+        return Finding("problem", "card", f"{view.model} is an AMD card, which perftrack cannot time", advice)
     if view.capability is not None:
         text = f"{view.model}, compute capability {view.capability[0]}.{view.capability[1]}"
         if view.capability < _OLDEST_CAPABILITY:
@@ -76,9 +82,17 @@ def check_versions(installed: Mapping[str, str | None], triton_error: str | None
                 text,
                 f"pip install '{name}{wanted}'",
             )
+    if (triton := installed["triton"]) and _is_untested(triton):
+        advice = f"If a kernel fails to compile or a trace is empty: pip install 'triton{TESTED_TRITON}'"
+        yield Finding("warning", "versions", f"triton {triton} is newer than any tested", advice)
     if triton_error and installed["triton"]:
         advice = "Triton needs a C compiler, Python's headers and libcuda.so. Install what is missing."
         yield Finding("problem", "versions", f"Triton cannot reach the card: {triton_error}", advice)
+
+
+def _is_untested(triton: str) -> bool:
+    release = Version(triton).base_version
+    return release in SpecifierSet(SUPPORTED["triton"]) and release not in SpecifierSet(TESTED_TRITON)
 
 
 def check_processes(users: Sequence[CardUser] | None, state: CardState | None) -> Finding:

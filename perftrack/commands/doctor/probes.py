@@ -13,6 +13,8 @@ from perftrack.measure.timers import median_time
 
 
 def torch_view() -> TorchView:
+    if torch.version.hip and torch.cuda.is_available():
+        return TorchView(torch.cuda.get_device_name(), None, is_amd=True)
     if not on_gpu():
         return TorchView(identify().model, torch.version.cuda)
     capability = torch.cuda.get_device_capability()

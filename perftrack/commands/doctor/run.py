@@ -38,6 +38,9 @@ def _examine_machine() -> Iterator[Finding]:
         return
     view, driver = _probe("torch_view"), nvml.driver()
     yield machine.check_card(view, driver, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if view.is_amd:
+        yield from machine.check_versions(installed, None)
+        return
     yield machine.check_driver(view, driver)
     yield from machine.check_versions(installed, view.triton_error)
     if view.uuid:
