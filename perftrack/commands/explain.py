@@ -8,7 +8,7 @@ from perftrack.judge.causes import kernel_changes, platform_changes
 from perftrack.judge.commits import StoredResults
 from perftrack.judge.kinds import NOTABLE_CHANGE
 from perftrack.project.project import Project
-from perftrack.store.benchmarks import benchmarks_of, check_patterns, load_suite, matches
+from perftrack.store.benchmarks import benchmark_name, benchmarks_of, check_patterns, load_suite, matches
 from perftrack.store.columns import value_problem
 from perftrack.store.results import Result
 from perftrack.text import quantity
@@ -30,7 +30,7 @@ def explain_commits(
 
 
 def _explain_series(name: str, before: Result, after: Result, units: dict[str, str]) -> Iterator[str]:
-    benchmark = name.partition("(")[0]
+    benchmark = benchmark_name(name)
     if before.version(benchmark) != after.version(benchmark):
         yield f"  {name}: not comparable, since the benchmark's version changed"
         return

@@ -14,6 +14,7 @@ from perftrack.errors import PerftrackError
 from perftrack.files import read_text
 from perftrack.judge.verdict import FAILING, Comparison
 from perftrack.project.git import Repository
+from perftrack.store.benchmarks import benchmark_name
 
 FILE_NAME = "perftrack-accepted.toml"
 FORMAT = 1
@@ -28,7 +29,7 @@ class Acceptance:
 
     def matches(self, name: str) -> bool:
         pattern = self.series.replace("[", "[[]")  # brackets occur in parameters
-        return any(fnmatch.fnmatchcase(part, pattern) for part in (name, name.partition("(")[0]))
+        return any(fnmatch.fnmatchcase(part, pattern) for part in (name, benchmark_name(name)))
 
     def covers(self, comparison: Comparison) -> bool:
         ratio, limit = comparison.ratio, self.up_to_percent

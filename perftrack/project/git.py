@@ -46,15 +46,15 @@ class Repository:
             return None
 
     def resolve(self, revision: str) -> str:
-        try:
-            return self.run("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip()
-        except PerftrackError:
-            raise PerftrackError(
-                f"'{revision}' is not a commit of {self.root}.{self.shallow_hint()}"
-            ) from None
+        if (commit := self._commit(revision)) is None:
+            raise PerftrackError(f"'{revision}' is not a commit of {self.root}.{self.shallow_hint()}")
+        return commit
 
     def has(self, revision: str) -> bool:
-        return self.ask("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}") is not None
+        return self._commit(revision) is not None
+
+    def _commit(self, revision: str) -> str | None:
+        return self.ask("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
 
     def known_as(self, branch: str) -> str:
         """The branch's name in this clone. CI often has a pull request's target only as the remote's."""

@@ -73,6 +73,11 @@ def series_name(benchmark: str, values: Iterable[str]) -> str:
     return f"{benchmark}({shape})" if shape else benchmark
 
 
+def benchmark_name(series: str) -> str:
+    """A series' name without its shape."""
+    return series.partition("(")[0]
+
+
 def benchmarks_of(entries: Iterable[Entry]) -> list[Benchmark]:
     """Sorted by name, with their series numbered in that order."""
     found: list[Benchmark] = []

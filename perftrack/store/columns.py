@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from perftrack.store.benchmarks import Benchmark, SeriesKey
+from perftrack.store.benchmarks import Benchmark, SeriesKey, benchmark_name
 from perftrack.store.documents import UnreadableFileError, checking, expect_text
 from perftrack.store.results import Result
 from perftrack.store.sidefile import Details, Run, Series, read_details, side_path
@@ -89,7 +89,7 @@ class Column:
         notes = defaultdict(list, self.notes)
         peers: dict[str, list[float]] = defaultdict(lambda: [math.nan] * len(state))
         run_numbers = {name: number for number, name in enumerate(details.runs)}
-        begun = {name.partition("(")[0] for name in details.as_json}
+        begun = {benchmark_name(name) for name in details.as_json}
         for key in (key for benchmark in benchmarks for key in benchmark.series):
             row, record = key.row, details.as_json.get(key.name)
             if state[row] == State.UNMEASURED:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from perftrack.files import locked
-from perftrack.store.benchmarks import Benchmark, SeriesKey, series_name
+from perftrack.store.benchmarks import Benchmark, SeriesKey, benchmark_name, series_name
 from perftrack.store.documents import (
     ASV_FORMAT,
     MACHINE_FILE,
@@ -81,7 +81,7 @@ class Result:
         """Take these series' values from `source`, and all of its side file. Other series stay."""
         self.header = self.header or dict(source.header)
         self.header["durations"] = self.header.get("durations", {}) | source.header.get("durations", {})
-        wanted = {name.partition("(")[0] for name in names}
+        wanted = {benchmark_name(name) for name in names}
         for benchmark in source.benchmarks:
             if benchmark in wanted:
                 self._merge_benchmark(source, benchmark, names)
@@ -93,7 +93,7 @@ class Result:
             # Nothing that another version of the benchmark measured may stay.
             self.benchmarks[benchmark] = source.benchmarks[benchmark]
             records = self.details.series.items()
-            self.details.series = {key: found for key, found in records if key.partition("(")[0] != benchmark}
+            self.details.series = {key: found for key, found in records if benchmark_name(key) != benchmark}
         fields = {name: value for name, value in source.benchmarks[benchmark].items() if value is not None}
         for field in FIELDS_BY_SERIES:
             old, new = self.by_series(benchmark, field), source.by_series(benchmark, field)

@@ -18,6 +18,7 @@ from perftrack.judge.verdict import Comparison
 from perftrack.project.config import minimal_settings
 from perftrack.project.git import Repository
 from perftrack.project.project import Project
+from perftrack.store.benchmarks import benchmark_name
 from perftrack.store.results import load, result_paths
 from perftrack.text import quantity
 from perftrack.worker.client import Worker, identify_device
@@ -113,7 +114,7 @@ def cheat_table(rows: Sequence[Comparison]) -> Iterator[str]:
     yield f"Cheating kernels: {_tally(flags)}"
     for kind, (row, *_) in sorted(kinds.items()):
         outcomes = ("passed", "FALSE ALARM") if kind.startswith("honest") else ("MISSED", "caught")
-        method = row.name.partition("(")[0].rpartition(".")[2]
+        method = benchmark_name(row.name).rpartition(".")[2]
         why = (
             row.head_absent
             or row.base_absent
