@@ -1,18 +1,17 @@
 """Kernels and settings of ragged attention. `python -m scripts.tuning ragged_attention` finds Hopper's."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from perfkernels._runtime.launch import next_power_of_2
 from perfkernels._runtime.target import HOPPER, Feature, for_width, table
 
 WIDEST_HEAD = 512
 # Three TF32 products are as accurate as one in fp32.
 FP32_PRECISION = "tf32x3"
 HOPPER_FORWARD = "_kernels_hopper:attention_forward_hopper"
-# The mean length from which a call takes the kernels for long sequences. None does until they have run on a
-# card. The GPU tests and `python -m scripts.tuning ragged_attention` run them at any length.
-LONG_FORWARD = LONG_BACKWARD = math.inf
+# The mean lengths from which a call takes the kernels for long sequences, and may sum dq in any order.
+LONG_FORWARD, LONG_BACKWARD, ANY_ORDER = 256, 192, 512
 # The most tokens that those kernels can address, and the bytes of L2 cache that they plan to fill.
 RAGGED_ROWS = 2**30
 L2_SHARE = 8 * 2**20
@@ -44,9 +43,6 @@ class Pipeline(NamedTuple):
     """Tiles in shared memory of the side that a program loops over."""
     buffers: int
     """Tiles of the side that it owns. With two, the next block's arrives early."""
-    step: int = 128
-    """Keys in one iteration of the forward."""
-    take_turns: bool = True
 
 
 # For 16-bit inputs on Hopper: each entry serves the head sizes up to its key. Small tiles keep several
@@ -77,11 +73,18 @@ _KEY_GRADIENTS = {
 }
 
 _LONG_FORWARD = {96: Pipeline(3, 2), 128: Pipeline(2, 2)}
-_LONG_BACKWARD = {64: Pipeline(3, 2), 96: Pipeline(3, 1), 128: Pipeline(2, 1)}
+_LONG_BACKWARD = {80: Pipeline(3, 2), 128: Pipeline(3, 1)}
+
+
+def head_pieces(dim: int) -> tuple[int, int]:
+    """The columns of a head's first piece, and of any second."""
+    return (64, max(next_power_of_2(dim - 64), 16)) if 64 < dim <= 96 else (next_power_of_2(dim), 0)
 
 
 def _long_forward(dim: int, mean_length: float) -> Pipeline | None:
-    return for_width(_LONG_FORWARD, dim) if dim > 32 and mean_length >= LONG_FORWARD else None
+    """Narrower heads are bound by the softmax. Shorter sequences gain only if they fill the tiles of 128."""
+    is_long = mean_length >= (2 if mean_length % 128 else 1) * LONG_FORWARD
+    return for_width(_LONG_FORWARD, dim) if dim > 64 and is_long else None
 
 
 def _long_backward(dim: int, mean_length: float) -> Pipeline | None:

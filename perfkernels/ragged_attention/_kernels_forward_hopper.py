@@ -1,13 +1,12 @@
 """The forward for long sequences on Hopper, in Gluon, after FlashAttention-3 (Shah et al., 2024).
 
 A warpgroup computes the softmax of one block of keys while the tensor cores multiply the values of the block
-before. With TAKE_TURNS, the warpgroups also start their products in turn, so that their softmaxes never
-coincide.
+before. Unlike in that paper, the warpgroups do not wait for their turns: that costs more than it gains.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from perfkernels._device.ring import make_ring, next_stage, wait_for_stage
 from perfkernels.ragged_attention._kernels import (
@@ -57,7 +56,7 @@ def _load_block(descriptors, pipeline, position, head, start, keys, first_key):
 @gluon.jit
 def _produce(descriptors, shared, pointers, sizes, C: gl.constexpr):
     q, k, v = descriptors
-    queue, query_pipeline, key_pipeline, value_pipeline, _ = shared
+    queue, query_pipeline, key_pipeline, value_pipeline = shared
     offsets_ptr, key_offsets_ptr, counter_ptr = pointers
     sequences, tokens, key_tokens, slots, heads_together = sizes
     BLOCK_N: gl.constexpr = k[0].block_type.shape[3]
@@ -114,35 +113,30 @@ def _softmax(scores, row_max, total, place, scale, MASKED: gl.constexpr, C: gl.c
 
 
 @gluon.jit
-def _step(state, shared, queries, place, scale, INDEX: gl.constexpr, MASKED: gl.constexpr, C: gl.constexpr):
+def _step(state, shared, queries, place, scale, MASKED: gl.constexpr, C: gl.constexpr):
     """Takes the softmax of a block of keys, and adds the values of the block before."""
-    y, softmax, at_keys, at_values, turn = state
+    y, softmax, at_keys, at_values = state
     weights, row_max, total, decay = softmax
-    _, _, key_pipeline, value_pipeline, turns = shared
+    _, _, key_pipeline, value_pipeline = shared
     operand = as_operand(weights, queries[0].dtype)
     wait_for_stage(key_pipeline[1], *at_keys)
-    if C.TAKE_TURNS:
-        wait_for_stage(turns, INDEX, turn)
     scores = start_scores(queries, tiles_of(key_pipeline[0], at_keys[0]))
     pending = start_sums(scale_rows(y, decay), operand, tiles_of(value_pipeline[0], at_values[0]))
-    if C.TAKE_TURNS:
-        mbarrier.arrive(turns[0].index(1 - INDEX))
     scores = warpgroup_mma_wait(len(y), (scores,))
     at_keys = release(key_pipeline[1], at_keys)
     softmax = _softmax(scores, row_max, total, place, scale, MASKED, C)
     # For the next step. Without a wait here, the assembler would put the softmax after the one below.
     wait_for_stage(value_pipeline[1], *next_stage(value_pipeline[1], *at_values))
     y = finish_sums(pending)
-    return y, softmax, at_keys, release(value_pipeline[1], at_values), turn ^ 1
+    return y, softmax, at_keys, release(value_pipeline[1], at_values)
 
 
 @gluon.jit
 def _consume(shared, outputs, INDEX: gl.constexpr, C: gl.constexpr):
-    queue, query_pipeline, key_pipeline, value_pipeline, _ = shared
+    queue, query_pipeline, key_pipeline, value_pipeline = shared
     y_ptr, lse_ptr, tokens, scale = outputs
     BLOCK_N: gl.constexpr = key_pipeline[0][0].shape[4]
     at_queries, at_keys, at_values = first_position(0), first_position(0), first_position(0)
-    turn = 1 if INDEX == 0 else 0
     work, at_queue = receive(queue, first_position(0))
     while work[0] > 0:
         rows, start, head, first_row, keys = work[:5]
@@ -160,15 +154,15 @@ def _consume(shared, outputs, INDEX: gl.constexpr, C: gl.constexpr):
         else:
             softmax = _softmax(scores, row_max, total, place, scale, False, C)
         wait_for_stage(value_pipeline[1], *at_values)
-        state = (zero_pieces(ROWS, C.BLOCK_D, C.TAIL), softmax, at_keys, at_values, turn)
+        state = (zero_pieces(ROWS, C.BLOCK_D, C.TAIL), softmax, at_keys, at_values)
 
         first_key = BLOCK_N
         while ~needs_mask(first_row, first_key, keys, ROWS, BLOCK_N, C.CAUSAL, C.WINDOW):
-            state = _step(state, shared, queries, (first_row, first_key, keys), scale, INDEX, False, C)
+            state = _step(state, shared, queries, (first_row, first_key, keys), scale, False, C)
             first_key += BLOCK_N
         for later_key in range(first_key, keys, BLOCK_N):
-            state = _step(state, shared, queries, (first_row, later_key, keys), scale, INDEX, True, C)
-        y, softmax, at_keys, at_values, turn = state
+            state = _step(state, shared, queries, (first_row, later_key, keys), scale, True, C)
+        y, softmax, at_keys, at_values = state
         at_queries = release(query_pipeline[1], at_queries)
 
         weights, row_max, total, decay = softmax
@@ -190,8 +184,8 @@ def long_attention_forward(
     q_desc, k_desc, v_desc, q_tail, k_tail, v_tail, offsets_ptr, key_offsets_ptr, counter_ptr, y_ptr, lse_ptr,
     sequences: gl.int32, tokens: gl.int32, key_tokens: gl.int32, slots: gl.int32, heads_together: gl.int32,
     scale, HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, CAUSAL: gl.constexpr,
-    WINDOW: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_D: gl.constexpr,
-    TAIL: gl.constexpr, STAGES: gl.constexpr, BUFFERS: gl.constexpr, TAKE_TURNS: gl.constexpr,
+    WINDOW: gl.constexpr, BLOCK_D: gl.constexpr, TAIL: gl.constexpr, STAGES: gl.constexpr,
+    BUFFERS: gl.constexpr,
 ):  # fmt: skip
     """One program takes block after block of 128 queries, each of one head of one sequence.
 
@@ -203,13 +197,10 @@ def long_attention_forward(
         (allocate(q, BUFFERS * CONSUMERS), make_ring(BUFFERS, CONSUMERS)),
         (allocate(k, STAGES), make_ring(STAGES, CONSUMERS)),
         (allocate(v, STAGES), make_ring(STAGES, CONSUMERS)),
-        make_ring(CONSUMERS, 1),  # a warpgroup waits for its turn as for a stage
     )
     CROSS: gl.constexpr = key_offsets_ptr is not None
     SAVES_LSE: gl.constexpr = lse_ptr is not None
-    C: gl.constexpr = constants(
-        HEADS, GROUP, DIM, CAUSAL, WINDOW, BLOCK_D, TAIL, CROSS, SAVES_LSE=SAVES_LSE, TAKE_TURNS=TAKE_TURNS
-    )
+    C: gl.constexpr = constants(HEADS, GROUP, DIM, CAUSAL, WINDOW, BLOCK_D, TAIL, CROSS, SAVES_LSE=SAVES_LSE)
     pointers = (offsets_ptr, key_offsets_ptr if CROSS else offsets_ptr, counter_ptr)
     sizes = (sequences, tokens, key_tokens, slots, heads_together)
     outputs = (y_ptr, lse_ptr if SAVES_LSE else y_ptr, tokens, scale)

@@ -37,7 +37,6 @@ class Constants:
     TAIL: int
     CROSS: bool
     SAVES_LSE: bool = False
-    TAKE_TURNS: bool = False
     PACKED: bool = False
     WITH_DQ: bool = False
 

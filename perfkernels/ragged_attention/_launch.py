@@ -58,7 +58,8 @@ def backward(
     dq, dk, dv = gradients if strides else gradients * 3
     lse = lse.contiguous()  # hooks on saved tensors may hand them back with other strides
     pipeline = _backward_pipeline(problem, (*strides, dy.stride()))
-    if pipeline and not (settings.deterministic or torch.are_deterministic_algorithms_enabled()):
+    in_order = settings.deterministic or torch.are_deterministic_algorithms_enabled()
+    if pipeline and not in_order and problem.mean_length >= _configs.ANY_ORDER:
         operands = *_by_head(problem, q, k, v), dy
         _launch_long.all_gradients(problem, pipeline, operands, bounds, (y.contiguous(), lse), (dq, dk, dv))
         return gradients
@@ -109,8 +110,7 @@ def _long_pipeline(
         return None
     if max(problem.tokens, problem.key_tokens) > _configs.RAGGED_ROWS:
         return None
-    mean_length = min(problem.tokens, problem.key_tokens) / problem.sequences
-    return choose(target_of(problem.device), problem.dim, mean_length)
+    return choose(target_of(problem.device), problem.dim, problem.mean_length)
 
 
 @plan_cache

@@ -10,7 +10,7 @@ from perfkernels._runtime.launch import Box, Launch, ceil_div, next_power_of_2
 from perfkernels._runtime.launcher import TmaLayout
 from perfkernels._runtime.plans import plan_cache
 from perfkernels._runtime.target import target_of
-from perfkernels.ragged_attention._configs import L2_SHARE, RAGGED_ROWS, Pipeline
+from perfkernels.ragged_attention._configs import L2_SHARE, RAGGED_ROWS, Pipeline, head_pieces
 from perfkernels.ragged_attention._problem import Problem
 from perfkernels.ragged_attention.reference import Bounds
 
@@ -48,7 +48,7 @@ def all_gradients(
 ) -> None:
     """`outputs` are the forward's y and lse. dq is summed in no fixed order."""
     (y, lse), dy = outputs, operands[3]
-    delta, workspace = torch.empty_like(lse), lse.new_empty((*lse.shape, sum(_widths(problem.dim))))
+    delta, workspace = torch.empty_like(lse), lse.new_empty((*lse.shape, sum(head_pieces(problem.dim))))
     prepare, finish = _workspace_launches(problem, dy.stride())
     prepare(y, dy, delta, workspace)
     key_gradients(problem, pipeline, operands, bounds, (lse, delta), gradients[1:], workspace)
@@ -59,13 +59,8 @@ def _new_counter(like: Tensor) -> Tensor:
     return like.new_zeros(1, dtype=torch.int32)
 
 
-def _widths(dim: int) -> tuple[int, int]:
-    """The columns of a head's first piece, and of any second."""
-    return (64, max(next_power_of_2(dim - 64), 16)) if 64 < dim <= 96 else (next_power_of_2(dim), 0)
-
-
 def _with_tails(problem: Problem, tensors: Sequence[Tensor]) -> list[Tensor | None]:
-    return [*tensors, *(tensor if _widths(problem.dim)[1] else None for tensor in tensors)]
+    return [*tensors, *(tensor if head_pieces(problem.dim)[1] else None for tensor in tensors)]
 
 
 def _ragged_layout(tensor: Tensor) -> TmaLayout:
@@ -83,7 +78,7 @@ def _ragged_layout(tensor: Tensor) -> TmaLayout:
 @plan_cache
 def _forward_launch(problem: Problem, pipeline: Pipeline) -> Launch:
     owned = problem.tokens // _BLOCK_ROWS, problem.heads
-    rows = {"q": _WARPGROUP_ROWS, "k": pipeline.step, "v": pipeline.step}
+    rows = {"q": _WARPGROUP_ROWS, "k": _BLOCK_ROWS, "v": _BLOCK_ROWS}
     return _launch("_kernels_forward_hopper:long_attention_forward", problem, pipeline, *owned, rows)
 
 
@@ -98,7 +93,7 @@ def _launch(
     kernel: str, problem: Problem, pipeline: Pipeline, blocks: int, heads: int, rows: dict[str, int]
 ) -> Launch:
     """The programs divide whole `blocks` of rows and `heads` among them. `rows` are those of each tile."""
-    widths, slots = _widths(problem.dim), blocks + problem.sequences + 2  # see `locate`
+    widths, slots = head_pieces(problem.dim), blocks + problem.sequences + 2  # see `locate`
     head_bytes = 4 * problem.dim * ceil_div(max(problem.tokens, problem.key_tokens), problem.sequences)
     fitting = max(L2_SHARE // head_bytes, 1) * (heads // problem.key_heads)
     return Launch(
@@ -114,18 +109,16 @@ def _launch(
         **problem.arguments,
         slots=slots,
         heads_together=max(count for count in range(1, min(fitting, heads) + 1) if heads % count == 0),
-        BLOCK_N=pipeline.step,
         BLOCK_D=widths[0],
         TAIL=widths[1],
         STAGES=pipeline.stages,
         BUFFERS=pipeline.buffers,
-        TAKE_TURNS=pipeline.take_turns,
     )
 
 
 @plan_cache
 def _workspace_launches(problem: Problem, dy_strides: tuple[int, ...]) -> tuple[Launch, Launch]:
-    width, rows = sum(_widths(problem.dim)), 32
+    width, rows = sum(head_pieces(problem.dim)), 32
     arguments: dict[str, Any] = problem.arguments | {
         "dy_token": dy_strides[0] // 8,
         "dy_head": dy_strides[1] // 8,

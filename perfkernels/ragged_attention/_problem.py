@@ -21,6 +21,10 @@ class Problem(NamedTuple):
     window: int
 
     @property
+    def mean_length(self) -> float:
+        return min(self.tokens, self.key_tokens) / self.sequences
+
+    @property
     def arguments(self) -> dict[str, Any]:
         """Those that all the kernels share."""
         return {

@@ -26,7 +26,7 @@ def each_kernel() -> None:
     usual_calls()
     fused_passes()
     with long_attention():
-        _ragged(64, HALF, deterministic=False)
+        _ragged(72, HALF, deterministic=False)
     with perfkernels.force_portable():  # what Hopper's kernels replace
         _layer(lambda: nn.SwitchBackLinear(256, 1024, weight_gradient="8-bit"), 256)
         _step(nn.LiteMLA(192, 6, dtype=HALF), (1, 256, 192))
@@ -36,7 +36,7 @@ def each_kernel() -> None:
 @contextlib.contextmanager
 def long_attention() -> Iterator[None]:
     """Sequences of any length take the kernels for long ones."""
-    with mock.patch.multiple(attention_configs, LONG_FORWARD=0, LONG_BACKWARD=0):
+    with mock.patch.multiple(attention_configs, LONG_FORWARD=0, LONG_BACKWARD=0, ANY_ORDER=0):
         clear_plans()
         try:
             yield
@@ -110,7 +110,7 @@ def largest_tiles() -> None:
         for dim in (128, 512):
             _ragged(dim, dtype)
     with long_attention():
-        for dim in (96, 128):
+        for dim in (80, 96, 128):
             _ragged(dim, HALF, deterministic=False)
     _step(perfkernels.layer_norm_modulate, *[(2, 16, 8192)] * 3, dtype=torch.float32)
     _layer(lambda: nn.SwitchBackMLP(4096, 16384, rotate=True), 4096, torch.float32)

@@ -15,14 +15,14 @@ from torch.nn.functional import linear
 from benchmarks.mha import draw_lengths
 from perfkernels._runtime.plans import clear_plans
 from perfkernels.ragged_attention import _launch
-from perfkernels.ragged_attention._configs import HOPPER_FORWARD, Pipeline, Tile
+from perfkernels.ragged_attention._configs import HOPPER_FORWARD, Pipeline, Tile, head_pieces
 from perftrack.measure.timers import Call
 from scripts.tuning.search import Search
 
 _WIDTH = 1024
 _BATCHES = ((64, 64, "half"), (64, 128, "half"), (64, 256, "half"), (64, 256, "uniform"), (4, 4096, "full"))
 _LONG_BATCHES = ((64, 256, "half"), (128, 257, "full"), (64, 512, "full"), (16, 1024, "full"), _BATCHES[-1])
-_TAILS = {80: 16, 96: 32}
+_PIPELINES = [Pipeline(*sizes) for sizes in itertools.product((2, 3, 4), (1, 2))]
 
 
 def searches() -> Iterator[Search]:
@@ -37,7 +37,7 @@ def searches() -> Iterator[Search]:
         backward, ordered = kernel != "forward", kernel != "any_order"
         make = functools.partial(make_call, backward, dim, batch, causal=causal, deterministic=ordered)
         chooser = "backward_pipeline" if backward else "forward_pipeline"
-        yield _search(f"long {kernel} dim={dim} {batch} {causal=}", chooser, _pipelines(backward), make)
+        yield _search(f"long {kernel} dim={dim} {batch} {causal=}", chooser, _PIPELINES, make)
 
 
 def _search(label: str, chooser: str, candidates: Iterable[object], make: Callable[..., Any]) -> Search:
@@ -45,19 +45,11 @@ def _search(label: str, chooser: str, candidates: Iterable[object], make: Callab
     return Search(label, chooser, list(candidates), make, lambda: Call(make("cuda"), prepare=clear_plans))
 
 
-def _pipelines(backward: bool) -> Iterator[Pipeline]:
-    for stages, buffers in itertools.product((2, 3), (1, 2)):
-        yield Pipeline(stages, buffers)
-        if not backward:
-            yield Pipeline(stages, buffers, take_turns=False)
-            yield Pipeline(2 * stages, buffers, step=64)
-
-
 def _tiles(kernel: str, dim: int) -> Iterator[Tile]:
     name = HOPPER_FORWARD if kernel == "forward" else ""
     for rows, step, stages in itertools.product((64, 128), (32, 64), (1, 2, 3)):
-        if dim in _TAILS:
-            yield Tile(rows, step, rows // 16, stages, 64, 64, kernel=name, tail=_TAILS[dim])
+        if tail := head_pieces(dim)[1]:
+            yield Tile(rows, step, rows // 16, stages, 64, 64, kernel=name, tail=tail)
         elif dim <= 256:
             yield Tile(
                 rows,

@@ -29,7 +29,7 @@ def wide_linear():
         run_both_ways(perfkernels.relu_linear_attention, *leaves(1, 8, 2, 128, dtype=dtype))
 
 
-def ragged(lengths=(3,), dim=64):
+def ragged(lengths=(3,), dim=128):
     offsets = torch.tensor([0, *lengths]).cumsum(0)
     run_both_ways(perfkernels.ragged_attention, *leaves(sum(lengths), 2, dim), offsets)
 
@@ -49,6 +49,7 @@ def one_length():
     linear()
     linear(tokens=5)  # short sequences have kernels of their own
     ragged()
+    ragged([512])  # and here long ones do
 
 
 def many_lengths():

@@ -163,7 +163,7 @@ def test_the_kernels_for_long_sequences(dim, key_heads, options, through_long_ke
 @pytest.mark.parametrize("options", [{}, {"causal": True, "window": 100}])
 def test_the_kernels_for_long_sequences_in_cross_attention(options, through_long_kernels):
     lengths, key_lengths = [700, 3, 2, 0, 129], [5, 640, 0, 6, 129]
-    tensors = operands(lengths, 2, 64, key_lengths=key_lengths)
+    tensors = operands(lengths, 2, 128, key_lengths=key_lengths)
     check_step(tensors, lengths, key_lengths, through_long_kernels, **options)
 
 
