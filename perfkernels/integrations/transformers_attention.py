@@ -205,7 +205,7 @@ def _indices(starts: Tensor, known: list[Tensor]) -> list[Tensor]:
     if can_wait(starts):
         indices = starts.nonzero().flatten()
         return [indices.int()] if indices.shape[0] else []
-    counts, room = starts.cumsum(0), torch.sym_max(_GRAPH_SEQUENCES, tokens // _GRAPH_TOKENS)
+    counts, room = starts.cumsum(0), max(_GRAPH_SEQUENCES, tokens // _GRAPH_TOKENS)
     compat_libraries.assert_on_device(counts[-1] <= room, _TOO_MANY)
     return [torch.searchsorted(counts, torch.arange(1, room + 1, device=starts.device), out_int32=True)]
 

@@ -114,7 +114,8 @@ def test_images_cross_attention_and_autocast(kernel_calls):
     assert len(kernel_calls) == 2 + 2 * 3
     ours, theirs = pair("llama")
     with torch.autocast(DEVICE, torch.bfloat16):
-        assert distance(ours(**PADDED)[0], theirs(**PADDED)[0]) < 0.03
+        # Only at real tokens: for a query that sees no key, cuDNN does not give 0 as other backends do.
+        assert distance(ours(**PADDED)[0][IS_TOKEN], theirs(**PADDED)[0][IS_TOKEN]) < 0.03
     assert kernel_calls[-1].args[0].dtype == torch.bfloat16
 
 
