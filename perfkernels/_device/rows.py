@@ -57,3 +57,14 @@ def store_codes(row_ptr, chunks, absmax, DIM: tl.constexpr, PER_THREAD: tl.const
         else:
             codes += (exact_codes(chunks[index], absmax),)
     store_chunks(row_ptr, codes, DIM, PER_THREAD)
+
+
+@triton.jit
+def row_starts(first_ptr, second_ptr, third_ptr, row, stride, SECOND: tl.constexpr, THIRD: tl.constexpr):
+    """In up to three matrices, as if stacked. The later ones begin at the rows SECOND and THIRD."""
+    starts = first_ptr + row * stride
+    if second_ptr is not None:
+        starts = tl.where(row < SECOND, starts, second_ptr + (row - SECOND) * stride)
+    if third_ptr is not None:
+        starts = tl.where(row < THIRD, starts, third_ptr + (row - THIRD) * stride)
+    return starts

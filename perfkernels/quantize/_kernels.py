@@ -1,6 +1,7 @@
 """Triton kernels of the quantizers. Row strides are in units of ALIGN elements; outputs are contiguous.
 
-With `smoothing_ptr`, a kernel quantizes the rotated rows, which are padded to whole blocks.
+With `smoothing_ptr`, a kernel quantizes the rotated rows, which are padded to whole blocks. With `second_ptr`
+and `third_ptr`, its input is a stack of matrices, as `row_starts` finds them.
 """
 
 import triton
@@ -12,6 +13,7 @@ from perfkernels._device.rows import (
     add_chunks,
     chunks_absmax,
     load_chunks,
+    row_starts,
     store_chunks,
     store_codes,
     zero_chunks,
@@ -23,10 +25,10 @@ GLOBAL, ROWWISE, COLUMNWISE, BY_PROGRAM = (tl.constexpr(scope) for scope in rang
 
 @triton.jit(do_not_specialize=_SIZES)
 def quantize_rows(
-    x_ptr, codes_ptr, state_ptr, partials_ptr, cast_ptr, smoothing_ptr,
+    x_ptr, codes_ptr, state_ptr, partials_ptr, cast_ptr, smoothing_ptr, second_ptr, third_ptr,
     rows: tl.int64, stride: tl.int64, tiles: tl.int32,
     DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr, INVERSE: tl.constexpr,
+    STAGES: tl.constexpr, INVERSE: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr,
 ):  # fmt: skip
     """One program owns every n-th tile of whole rows. It reads them once, and writes codes and state.
 
@@ -41,7 +43,8 @@ def quantize_rows(
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
         row = tl.cast(tile, tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
         inside = (row < rows) & (columns < DIM)
-        x = tl.load(x_ptr + row * stride * ALIGN + columns, inside, 0.0)
+        starts = row_starts(x_ptr, second_ptr, third_ptr, row, stride * ALIGN, SECOND, THIRD)
+        x = tl.load(starts + columns, inside, 0.0)
         if cast_ptr is not None:
             x = x.to(cast_ptr.dtype.element_ty)
             tl.store(cast_ptr + row * DIM + columns, x, inside)
@@ -214,20 +217,33 @@ def dequantize_tiles(
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def copy_tiles(
+def unrotate_tiles(
     x_ptr, state_ptr, smoothing_ptr, out_ptr, row_units: tl.int64, width_units: tl.int64, stride: tl.int64,
     ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr, TRANSPOSE: tl.constexpr, INVERSE: tl.constexpr,
     BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """One program reads one tile of x, and writes it once: dequantized and rotated back, if asked for."""
+    """One program reads one tile of x, and writes it once: dequantized by any state, and rotated back."""
     rows, width = row_units * ROW_ALIGN, width_units * ALIGN
     row, column = _tile(tl.program_id(0), width, BLOCK_R, BLOCK_D)
-    padded = width if smoothing_ptr is None else tl.cdiv(width, BLOCK) * BLOCK
+    padded = tl.cdiv(width, BLOCK) * BLOCK
     sources = tl.max_contiguous(row * stride * ALIGN + column, (1, 8))
     x = tl.load(x_ptr + sources, (row < rows) & (column < padded), 0)
     if state_ptr is not None:
         x = x.to(tl.float32) * tl.div_rn(tl.load(state_ptr + row, row < rows, 0.0), 127.0)
-    if smoothing_ptr is not None:
-        x = hadamard(x.to(tl.float32)) * load_factors(smoothing_ptr, column, width, not INVERSE)
+    x = hadamard(x.to(tl.float32)) * load_factors(smoothing_ptr, column, width, not INVERSE)
     targets = column * rows + row if TRANSPOSE else row * width + column
     tl.store(out_ptr + targets, x, (row < rows) & (column < width))
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def transpose_stacked(
+    x_ptr, second_ptr, third_ptr, out_ptr, row_units: tl.int64, width_units: tl.int64, stride: tl.int64,
+    ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
+    SECOND: tl.constexpr, THIRD: tl.constexpr,
+):  # fmt: skip
+    """One program reads one tile, and writes it once."""
+    rows, width = row_units * ROW_ALIGN, width_units * ALIGN
+    row, column = _tile(tl.program_id(0), width, BLOCK_R, BLOCK_D)
+    inside = (row < rows) & (column < width)
+    x = tl.load(row_starts(x_ptr, second_ptr, third_ptr, row, stride * ALIGN, SECOND, THIRD) + column, inside)
+    tl.store(out_ptr + (column * rows + row), x, inside)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from perfkernels._device.rows import row_starts
 from perfkernels._device.sums import sum_rows
 from perfkernels.quantize import reference
 
@@ -11,7 +12,7 @@ SIGN_BITS = tl.constexpr(reference.SIGN_BITS)
 
 @triton.jit(do_not_specialize=["stride"])
 def square_sums(
-    w_ptr, partials_ptr, stride: tl.int64,
+    w_ptr, second_ptr, third_ptr, partials_ptr, stride: tl.int64, SECOND: tl.constexpr, THIRD: tl.constexpr,
     ROWS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     """One program reads one tile, and writes the sum of squares of each column, of each row, and of all.
@@ -23,7 +24,8 @@ def square_sums(
     down, across = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
     row, column = down * BLOCK_R + tl.arange(0, BLOCK_R), across * BLOCK_D + tl.arange(0, BLOCK_D)
     inside = (row[:, None] < ROWS) & (column[None, :] < DIM)
-    w = tl.load(w_ptr + row[:, None] * stride * ALIGN + column[None, :], inside, 0.0).to(tl.float32)
+    starts = row_starts(w_ptr, second_ptr, third_ptr, row[:, None], stride * ALIGN, SECOND, THIRD)
+    w = tl.load(starts + column[None, :], inside, 0.0).to(tl.float32)
     of_rows = tl.sum(w * w, 1)
     tl.store(partials_ptr + down * DIM + column, tl.sum(w * w, 0), column < DIM)
     tl.store(partials_ptr + DOWN * DIM + across * ROWS + row, of_rows, row < ROWS)

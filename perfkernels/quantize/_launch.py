@@ -1,5 +1,6 @@
 """Allocates outputs and launches the quantizers. Every `x` here is a matrix that is not empty."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -28,6 +29,9 @@ from perfkernels.quantize.reference import COLUMNWISE, GLOBAL, LEAST_SMOOTHING, 
 
 Layout = tuple[torch.device, int, int, int]
 """The device, rows, width and row stride."""
+
+Starts = tuple[int, int]
+"""The rows at which the second and the third matrix of a stack begin."""
 
 # The one-pass column quantizer writes 8 codes at a time, and gives each counter a cache line to be polled in.
 _COLUMNS_ROW_ALIGN, _COUNTER_STRIDE = 8, 32
@@ -107,7 +111,7 @@ def quantize_rows(
     result, state = empty_rows(x, smoothing)
     launch = _rows_launch(_layout(x), sum_columns, smoothing is not None, inverse)
     partials = state.new_empty((launch.programs, x.shape[1])) if sum_columns else None
-    launch(x, result, state, partials, None, smoothing)
+    launch(x, result, state, partials, None, smoothing, None, None)
     return result, state, None if partials is None else add_partial_sums(partials, sums_dtype)
 
 
@@ -119,7 +123,7 @@ def cast_and_quantize(
         return *quantize_rows(cast.copy_(x), False, smoothing)[:2], cast
     result, state = empty_rows(x, smoothing)
     _rows_launch(_layout(x), False, smoothing is not None, False)(
-        x, result, state, None, cast, dense(smoothing)
+        x, result, state, None, cast, dense(smoothing), None, None
     )
     return result, state, cast
 
@@ -138,11 +142,43 @@ def quantize_joined(
 
 
 def smoothing(weight: Tensor) -> Tensor:
-    weight = unit_stride(weight)
-    add_squares, finish, partials_size = _smoothing_launches(_layout(weight))
-    partials = weight.new_empty(partials_size, dtype=torch.float32)
-    result = partials.new_empty(sum(weight.shape))
-    add_squares(weight, partials)
+    return _smoothing(*_stack(weight))
+
+
+def quantize_stacked(*weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    (first, *rest), layout, starts = stack = _stack(*weights)
+    factors = _smoothing(*stack)
+    if layout[2] > WIDEST_QUANTIZED_ROW:
+        present = [part for part in rest if part is not None]
+        whole = torch.cat([first, *present]) if present else first
+        return *quantize_rows(whole, False, factors[: layout[2]], True)[:2], factors
+    result, state = empty_rows(first[:1].expand(layout[1], -1), factors)
+    _rows_launch(layout, False, True, True, starts)(first, result, state, None, None, factors, *rest)
+    return result, state, factors
+
+
+def transpose_stacked(*weights: Tensor | None) -> Tensor:
+    parts, layout, starts = _stack(*weights)
+    result = parts[0].new_empty((layout[2], layout[1]))
+    _transpose_launch(layout, starts)(*parts, result)
+    return result
+
+
+def _stack(*matrices: Tensor | None) -> tuple[tuple[Any, ...], Layout, Starts]:
+    """Three matrices or Nones, which a kernel reads as one. They are copied only if their layouts differ."""
+    parts = [unit_stride(matrix) for matrix in matrices if matrix is not None]
+    if len({(part.dtype, _layout(part)[3]) for part in parts}) > 1:
+        parts = [torch.cat(parts)]
+    (device, _, width, stride), ends = _layout(parts[0]), list(itertools.accumulate(map(len, parts)))
+    second, third = (*ends[:-1], 0, 0)[:2]
+    return (*parts, None, None)[:3], (device, ends[-1], width, stride), (second, third)
+
+
+def _smoothing(parts: tuple[Any, ...], layout: Layout, starts: Starts) -> Tensor:
+    add_squares, finish, partials_size = _smoothing_launches(layout, starts)
+    partials = parts[0].new_empty(partials_size, dtype=torch.float32)
+    result = partials.new_empty(layout[1] + layout[2])
+    add_squares(*parts, partials)
     finish(partials, result)
     return result
 
@@ -158,7 +194,7 @@ def unrotate(
     x: Tensor, state: Tensor | None, smoothing: Tensor, inverse: bool, transpose: bool, out_dtype: torch.dtype
 ) -> Tensor:
     x, result = unit_stride(x), empty_unrotated(x, state, smoothing, inverse, transpose, out_dtype)
-    launch = _copy_launch((x.device, x.shape[0], smoothing.shape[0], x.stride(0)), transpose, inverse)
+    launch = _unrotate_launch((x.device, x.shape[0], smoothing.shape[0], x.stride(0)), transpose, inverse)
     launch(x, dense(state), dense(smoothing), result)
     return result
 
@@ -167,9 +203,7 @@ def _with_unit_stride(x: Tensor) -> Tensor:
     """Transposes a matrix such as `weight.t()` at a copy's speed, which torch does not."""
     if x.stride(1) == 1 or x.stride(0) != 1:
         return unit_stride(x)
-    source, result = x.t(), x.new_empty(x.shape)
-    _copy_launch(_layout(source), True, False)(source, None, None, result)
-    return result
+    return transpose_stacked(x.t())
 
 
 def dequantize_rows(x: Tensor, state: Tensor, out_dtype: torch.dtype) -> Tensor:
@@ -184,7 +218,9 @@ def _layout(x: Tensor) -> Layout:
 
 
 @plan_cache
-def _rows_launch(layout: Layout, sum_columns: bool, rotates: bool, inverse: bool) -> Launch:
+def _rows_launch(
+    layout: Layout, sum_columns: bool, rotates: bool, inverse: bool, starts: Starts = (0, 0)
+) -> Launch:
     device, rows, dim, stride = layout
     target, align = target_of(device), common_alignment(dim, stride)
     tile = _configs.row_tile(target, dim, sum_columns, rotates)
@@ -202,6 +238,8 @@ def _rows_launch(layout: Layout, sum_columns: bool, rotates: bool, inverse: bool
         BLOCK_D=next_power_of_2(max(dim, ROTATION_BLOCK if rotates else 16)),
         STAGES=tile.stages,
         INVERSE=inverse,
+        SECOND=starts[0],
+        THIRD=starts[1],
     )
 
 
@@ -234,15 +272,23 @@ def _by_maxima_launch(layout: Layout, parts: int) -> Launch:
 
 
 @plan_cache
-def _copy_launch(layout: Layout, transpose: bool, inverse: bool) -> Launch:
+def _unrotate_launch(layout: Layout, transpose: bool, inverse: bool) -> Launch:
     tile, row_align = _configs.copy_tile(transpose), common_alignment(layout[1]) if transpose else 1
     return _tiled(
-        "quantize._kernels:copy_tiles", layout, tile, row_align, TRANSPOSE=transpose, INVERSE=inverse
+        "quantize._kernels:unrotate_tiles", layout, tile, row_align, TRANSPOSE=transpose, INVERSE=inverse
     )
 
 
 @plan_cache
-def _smoothing_launches(layout: Layout) -> tuple[Launch, Launch, int]:
+def _transpose_launch(layout: Layout, starts: Starts) -> Launch:
+    tile, row_align = _configs.copy_tile(True), common_alignment(layout[1])
+    return _tiled(
+        "quantize._kernels:transpose_stacked", layout, tile, row_align, SECOND=starts[0], THIRD=starts[1]
+    )
+
+
+@plan_cache
+def _smoothing_launches(layout: Layout, starts: Starts) -> tuple[Launch, Launch, int]:
     """For the sums of squares and for the factors, and the size of the partial sums between them."""
     _, rows, dim, _ = layout
     tile, block = _configs.squares_tile(), 32
@@ -258,7 +304,8 @@ def _smoothing_launches(layout: Layout) -> tuple[Launch, Launch, int]:
         BLOCK_F=block,
         LEAST=LEAST_SMOOTHING,
     )
-    add_squares = _tiled("quantize._kernels_smoothing:square_sums", layout, tile, ROWS=rows, DIM=dim)
+    sizes: dict[str, Any] = {"ROWS": rows, "DIM": dim, "SECOND": starts[0], "THIRD": starts[1]}
+    add_squares = _tiled("quantize._kernels_smoothing:square_sums", layout, tile, **sizes)
     return add_squares, finish, down * dim + across * rows + down * across
 
 

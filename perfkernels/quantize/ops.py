@@ -74,6 +74,12 @@ smoothing_of = define_op(
     reference=reference.smoothing,
     fake=lambda weight: weight.new_empty(weight.shape[0] + weight.shape[1], dtype=torch.float32),
 )
+transpose_stacked = define_op(
+    "transpose_stacked(Tensor first, Tensor? second, Tensor? third) -> Tensor",
+    launch=_launch.transpose_stacked,
+    reference=reference.transpose_stacked,
+    fake=reference.transpose_stacked,
+)
 unrotate = define_op(
     "unrotate(Tensor x, Tensor? state, Tensor smoothing, bool inverse, bool transpose, ScalarType out_dtype)"
     " -> Tensor",
@@ -86,6 +92,21 @@ dequantize_rows = define_op(
     launch=_launch.dequantize_rows,
     reference=reference.dequantize_rows,
     fake=lambda x, state, out_dtype: x.new_empty(x.shape, dtype=out_dtype),
+)
+
+
+def _quantize_copy(*weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    weight = reference.stacked(*weights)
+    factors = smoothing_of(weight)
+    return *quantize_rows(weight, False, factors[: weight.shape[1]], True)[:2], factors
+
+
+# The rotated codes, the state and the smoothing of up to three weights, one below the other.
+quantize_stacked = define_op(
+    "quantize_joined_weights(Tensor first, Tensor? second, Tensor? third) -> (Tensor, Tensor, Tensor)",
+    launch=_launch.quantize_stacked,
+    reference=_quantize_copy,
+    fake=_quantize_copy,
 )
 
 

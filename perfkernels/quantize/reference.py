@@ -124,3 +124,11 @@ def quantize_joined(
 
 def dequantize_rows(x: Tensor, state: Tensor, out_dtype: torch.dtype) -> Tensor:
     return (x * (state.float()[:, None] / 127)).to(out_dtype).contiguous()
+
+
+def stacked(*matrices: Tensor | None) -> Tensor:
+    return torch.cat([matrix for matrix in matrices if matrix is not None])
+
+
+def transpose_stacked(*matrices: Tensor | None) -> Tensor:
+    return stacked(*matrices).t().contiguous()

@@ -1,6 +1,6 @@
 """Up to three rotated SwitchBack layers that share an input, and so run as one matmul on its codes.
 
-Their weights are joined anew for the backward, since a kept copy would take as much memory as they do.
+The quantizers read their weights where they lie, so no joined copy of the floats is kept.
 """
 
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ def quantize_weights(projection: Projection) -> tuple[Tensor, Projection]:
     bias, state, _, *weights = projection
     if state is not None:
         return projection.first, projection
-    codes, state, smoothing = _quantize_weights(*weights)
+    codes, state, smoothing = quantize.quantize_stacked(*weights)
     return codes, Projection(bias, state, smoothing, *weights)  # type: ignore[arg-type]
 
 
@@ -94,22 +94,11 @@ def quantize_gradient(
     return Rows(None, codes, state), parts, dbias
 
 
-def _weight_codes(*weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    layer = steps.with_smoothing(rotated_layer(joined(weights), None, None))
-    return *steps.quantize_weight(layer), layer.smoothing
-
-
 def _gradient(codes: Tensor, state: Tensor, weight_state: Tensor, smoothing: Tensor, *rest: Any) -> Tensor:
-    layer = rotated_layer(joined(rest[:3]), weight_state, smoothing)
-    return steps.input_gradient(codes, state, layer, rest[3])
+    weight = rest[0] if rest[1] is None else quantize.transpose_stacked(*rest[:3]).t()
+    return steps.input_gradient(codes, state, rotated_layer(weight, weight_state, smoothing), rest[3])
 
 
-_quantize_weights = define_op(
-    "quantize_joined_weights(Tensor first, Tensor? second, Tensor? third) -> (Tensor, Tensor, Tensor)",
-    launch=_weight_codes,
-    reference=_weight_codes,
-    fake=_weight_codes,
-)
 _input_gradient = define_op(
     "joined_input_gradient(Tensor codes, Tensor state, Tensor weight_state, Tensor smoothing, Tensor first,"
     " Tensor? second, Tensor? third, ScalarType out_dtype) -> Tensor",

@@ -252,3 +252,20 @@ def test_more_than_2_to_the_31_elements():
     y, dx, dweight, _ = run(layer, x, dy)
     assert all(map(torch.equal, (y[-1:], dx[-1:]), run(layer, x[-1:], dy[-1:])))
     assert distance(dweight, dy.t() @ x) < 0.02
+
+
+@pytest.mark.parametrize(
+    "sizes", [(130, 7, 64, 40), (1, 33, 96), *on_gpu((4096, 1024, 1024, 4096), (8, 8, 16416))]
+)
+@pytest.mark.parametrize("layouts", ["alike", "unlike"])
+def test_stacked_weights_give_the_bits_of_their_copy(sizes, layouts):
+    *heights, width = sizes
+    parts = [randn(rows, width, dtype=torch.float16) for rows in heights]
+    whole = torch.cat(parts)
+    if layouts == "unlike":
+        parts[-1] = parts[-1].repeat(1, 2)[:, :width]
+    parts = (*parts, None)[:3]
+    smoothing = ops.smoothing_of(whole)
+    expected = *ops.quantize_rows(whole, False, smoothing[:width], True)[:2], smoothing
+    torch.testing.assert_close(ops.quantize_stacked(*parts), expected, rtol=0, atol=0)
+    assert torch.equal(ops.transpose_stacked(*parts), whole.t())
