@@ -49,6 +49,10 @@ def weight_and_bias(layer: Any) -> tuple[Any, Any]:
     return layer.weight, layer.bias
 
 
+def own_tensors(module: nn.Module) -> tuple[Tensor | None, ...]:
+    return *module._parameters.values(), *module._buffers.values()
+
+
 def has_plain_parameters(module: nn.Module) -> bool:
     for parameter in module._parameters.values():  # noqa: SIM110, which would take twice the time
         if type(parameter) not in PLAIN_TYPES:

@@ -85,6 +85,13 @@ def record(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any,
         recorder.stop_watching()
 
 
+def as_one_step(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """A replay calls it again, and so follows what torch chooses within it. It returns a new tensor."""
+    if not torch.compiler.is_compiling() and isinstance(recorder := compat.innermost_mode(), Recorder):
+        return recorder.call(function, arguments)
+    return function(*arguments)
+
+
 class Recorder:
     """It holds none of the call's own tensors, so it sees when each is freed."""
 
@@ -119,6 +126,15 @@ class Recorder:
             )
         except _NotReplayable:
             self._is_replayable = False
+
+    def call(self, function: Callable[..., Tensor], arguments: Sequence[Any]) -> Tensor:
+        with compat.dispatching_to(None):
+            result = function(*arguments)
+        try:
+            self._events.append(Call(function, self._locate_all(arguments), {}, self._new_slot(result)))
+        except _NotReplayable:
+            self._is_replayable = False
+        return result
 
     def finish(self, result: Any) -> Recording | None:
         results = result if type(result) in (tuple, list) else [result]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from perfkernels._runtime import compat_libraries
 from perfkernels._runtime.autocast import autocast_dtype
-from perfkernels.models.forms import Linear, Step
+from perfkernels.models.forms import Linear, Step, eps_of
 from perfkernels.nn.int8_layer import Int8Layer
 from perfkernels.switchback.chain import TENSORS, VECTORS, Chain, Stage, run_chain
 from perfkernels.switchback.passes import Activation, Join
@@ -43,7 +43,7 @@ class Flow:
         kind, eps, gain, shift = "none", 0.0, None, None
         if norm is not None:
             kind = "layer" if isinstance(norm, nn.LayerNorm) else "rms"
-            eps = norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+            eps = eps_of(norm)
             gain, shift = modulation or (norm.weight, getattr(norm, "bias", None))
         if adds and self.dtype != self.stream_dtype:
             self.stream_dtype = torch.promote_types(self.stream_dtype, self.dtype)

@@ -162,6 +162,10 @@ def activation_of(function: Step) -> str | Step:
     )
 
 
+def eps_of(norm: Any) -> float:
+    return norm.variance_epsilon if "variance_epsilon" in vars(norm) else norm.eps
+
+
 def active(*modules: nn.Module | None) -> list[Step]:
     """Without those that do nothing now, such as a dropout in eval mode."""
     steps: list[Step] = []

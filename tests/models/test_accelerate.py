@@ -13,7 +13,7 @@ import perfkernels
 from perfkernels._runtime import backend, op, replay
 from perfkernels._runtime.recorder import record
 from perfkernels._runtime.target import HOPPER, Feature, Target
-from perfkernels.models import acceleration, execution, flow, fusing, packing
+from perfkernels.models import acceleration, attention, execution, flow, fusing, inference, packing
 from perfkernels.switchback import chain
 from tests.kernels.support import COMPILE_BACKEND, DEVICE
 from tests.models.families import CASES, IS_TOKEN, NAMES, TOKENS, WIDTH, make, noise
@@ -109,10 +109,7 @@ def test_under_autocast(name, weight_gradient):
 def test_a_replayed_step_of_the_kernels_is_right_and_keeps_a_retained_graph(monkeypatch):
     """In the interpreter, where there is no GPU. It is the only path on which the backward works in place."""
     plain, fast = (model.to(HALF).layers[0] for model in pair("torch pre-norm"))
-    monkeypatch.setattr(backend, "TRITON_ON_CPU", backend.INTERPRETER_IS_ON)
-    monkeypatch.setattr(replay, "PLAIN_CALLS", 1)
-    recordings = []
-    monkeypatch.setattr(replay, "record", lambda *call: recordings.append(record(*call)) or recordings[-1])
+    recordings = in_the_interpreter(monkeypatch)
     x, dy = noise(plain, 2, 4, 1, WIDTH)
 
     def gradients(layer, y, **options):
@@ -126,6 +123,47 @@ def test_a_replayed_step_of_the_kernels_is_right_and_keeps_a_retained_graph(monk
     with mock.patch.object(chain, "_backward", side_effect=AssertionError("not replayed")):
         torch.testing.assert_close(gradients(fast, fast(x)), first, rtol=0, atol=0)
     assert max(map(distance, first, gradients(plain, plain(x)))) < INT8
+
+
+def in_the_interpreter(monkeypatch):
+    """Where there is no GPU. Returns the list of recordings, and a call is recorded the second time."""
+    monkeypatch.setattr(backend, "TRITON_ON_CPU", backend.INTERPRETER_IS_ON)
+    monkeypatch.setattr(replay, "PLAIN_CALLS", 1)
+    recordings = []
+    monkeypatch.setattr(replay, "record", lambda *call: recordings.append(record(*call)) or recordings[-1])
+    return recordings
+
+
+@pytest.mark.parametrize("int8", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "name",
+    ["torch causal", *(pytest.param(n, marks=pytest.mark.gpu) for n in ("dit", "clip", "sana", "timm"))],
+)
+def test_inference_replays_a_whole_block_and_follows_its_changes(name, int8, monkeypatch):
+    fast = pair(name, int8=int8)[1]
+    in_the_interpreter(monkeypatch)
+    monkeypatch.setattr(execution, "_run_steps", steps := mock.Mock(wraps=execution._run_steps))
+
+    def new_weights():
+        for parameter in fast.parameters():
+            parameter.data.mul_(1.1)
+
+    def new_eps():
+        for module in fast.modules():
+            if isinstance(module, nn.LayerNorm):
+                module.eps = 0.5
+
+    results = [infer(fast, name)]
+    for change in (new_weights, new_eps, *[lambda: perfkernels.prepare_for_eval(fast)] * int8):
+        change()
+        for _ in range(2):
+            infer(fast, name)
+        steps.reset_mock()
+        results.append(infer(fast, name))
+        assert not steps.called
+        with mock.patch.object(inference, "_MOST_VALUES", 0):
+            assert torch.equal(results[-1], infer(fast, name))
+    assert not torch.equal(results[0], results[1]) and not torch.equal(results[1], results[2])
 
 
 @pytest.mark.parametrize("name", ["roberta", "dinov2"])
@@ -222,14 +260,25 @@ def test_a_decoders_last_norm_is_one_kernel_unless_it_has_changed(monkeypatch):
     assert "model.norm" in accelerate(model, int8=False).unfused and type(norm) is kind
 
 
-@pytest.mark.parametrize(("tokens", "is_ragged"), [(5, True), (65, False)])
-def test_dense_attention_is_ragged_where_cudnn_would_pad_more(tokens, is_ragged, monkeypatch):
-    plain, fast = (model.to(HALF).layers[0] for model in pair("torch", int8=False))
-    monkeypatch.setattr(execution, "launches_directly", lambda _: True)
-    monkeypatch.setattr(execution, "target_of", lambda _: Target(HOPPER, Feature.NONE, 2))
-    monkeypatch.setattr(execution, "attend_packed", spy := mock.Mock(wraps=execution.attend_packed))
-    x = noise(plain, 2, tokens, WIDTH)
-    assert distance(fast(x), plain(x)) < 0.01 and spy.called == is_ragged
+@pytest.mark.parametrize(
+    ("name", "tokens", "trains", "kernel"),
+    [
+        ("torch", 5, False, "attend_packed"),
+        ("torch", 65, False, None),
+        ("torch", 65, True, "attend_packed"),
+        ("clip", 7, True, "attend_packed"),
+        ("llama", 7, True, "attend"),
+    ],
+)
+def test_dense_attention_is_ours_where_that_beats_cudnn(name, tokens, trains, kernel, monkeypatch):
+    plain, fast = (model.to(HALF) for model in pair(name, int8=False))
+    monkeypatch.setattr(attention, "launches_directly", lambda _: True)
+    monkeypatch.setattr(attention, "target_of", lambda _: Target(HOPPER, Feature.NONE, 2))
+    spies = {name: mock.Mock(wraps=getattr(attention, name)) for name in ("attend", "attend_packed")}
+    x = noise(plain, 2, tokens, WIDTH) if name == "torch" else TOKENS[:, :tokens]
+    with mock.patch.multiple(attention, **spies), torch.set_grad_enabled(trains):
+        assert distance(fast(x)[0], plain(x)[0]) < 0.03
+    assert [name for name, spy in spies.items() if spy.called] == [kernel] * bool(kernel)
 
 
 def test_an_encoder_that_has_changed_keeps_its_padding(monkeypatch):
@@ -314,7 +363,10 @@ def test_gradient_checkpointing_runs_each_block_twice(reentrant, fused_calls):
     assert len(fused_calls) == 4
 
 
-@pytest.mark.parametrize("name", ["bert", pytest.param("llama", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "name",
+    ["bert", *(pytest.param(n, marks=pytest.mark.gpu) for n in ("llama", "dit", "sana", "timm", "torch"))],
+)
 def test_compiled_blocks_give_the_same(name, monkeypatch):
     """On a CPU too it traces the operators, as on a GPU, and they then run their references."""
     _, fast = pair(name)
@@ -325,6 +377,8 @@ def test_compiled_blocks_give_the_same(name, monkeypatch):
     torch.compiler.reset()
     next(filter(fusing.layer_groups, fast.modules())).compile(fullgraph=True, backend=COMPILE_BACKEND)
     assert_near(step(fast, name, autocast=True), expected, 0.02)
+    if DEVICE == "cuda":
+        assert distance(infer(fast, name), expected[0]) < INT8
 
 
 def test_lora_trains_on_the_librarys_code_and_its_merge_is_fused_again(fused_calls):
