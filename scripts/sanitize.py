@@ -35,6 +35,7 @@ def main() -> int:
     for tool in tools:
         # torch's own kernels are C++, so their names are mangled.
         options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name-exclude", "kns=_ZN"]
+        options += ["--launch-timeout", "300"]  # importing torch can outlast the default
         if subprocess.run(["compute-sanitizer", *options, *program], env=variables).returncode:
             failed.append(tool)
     print(f"Failed: {', '.join(failed)}" if failed else f"No errors: {', '.join(tools)}")
