@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nested._internal.nested_tensor import NestedTensor as JaggedTensor
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _Module = TypeVar("_Module", bound=nn.Module)
 
 # These take a tenth of the public functions' time. A CPU build of torch lacks them.
@@ -39,6 +40,12 @@ def is_exporting() -> bool:
             torch.compiler._is_exporting_flag if _COMPILE_LOOKS_LIKE_EXPORT else torch.compiler.is_exporting()
         )
     return is_jit_tracing()
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def allocator(

@@ -179,7 +179,7 @@ def _sequences(
             raise ValueError("cross-attention needs cu_seq_lens_k beside cu_seq_lens_q")
         key_offsets = row_numbers * keys
     key_mask = None if is_token is None else ~is_token.flatten()
-    return Sequences(offsets, key_offsets, key_mask, bool(given + more))
+    return Sequences(offsets, key_offsets, key_mask, len(given + more) > 0)
 
 
 def _checked(side: str, ends: Tensor, tokens: int, like: Tensor) -> Tensor:

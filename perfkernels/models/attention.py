@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from perfkernels._runtime.backend import launches_directly
+from perfkernels._runtime import compat
 from perfkernels._runtime.launch import ceil_div
 from perfkernels._runtime.recorder import as_one_step
-from perfkernels._runtime.target import HOPPER, table, target_of
+from perfkernels._runtime.target import HOPPER, target_of
 from perfkernels.linear_attention.ops import relu_linear_attention
 from perfkernels.linear_attention.reference import clip
 from perfkernels.models.flow import Flow
@@ -39,27 +39,35 @@ def _ragged_offsets(flow: Flow, branch: Branch, attention: Attention, call: Call
         return None
     if isinstance(call.mask, Packing):
         return call.mask.offsets
-    if call.mask is not None or call.attend or not call.batch_first:
+    if call.mask is not None or call.attend is not None or not call.batch_first:
         return None
-    if flow.dtype == torch.float32 or not launches_directly(call.x):
+    if flow.dtype == torch.float32 or not _is_hopper(call.x.device):
         return None
     batch, tokens = call.x.shape[:2]
-    sizes = tokens, attention.head_dim, call.causal, torch.is_grad_enabled()
-    if not _ragged_is_faster(target_of(call.x.device), *sizes):
+    if not _beats_cudnn(tokens, attention.head_dim, call.causal, torch.is_grad_enabled()):
         return None
     return torch.arange(0, (batch + 1) * tokens, tokens, dtype=torch.int32, device=call.x.device)
 
 
+@compat.constant_when_compiled
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and target_of(device).arch == HOPPER
+
+
 def _beats_cudnn(tokens: int, head_dim: int, causal: bool, trains: bool) -> bool:
-    """cuDNN rounds a length up to 128 and we to 64, and it pays for a head of 128 from 65 on."""
+    """On Hopper. cuDNN rounds a length up to 128, pads a head of 65 to 96, and has a costly backward."""
     if head_dim > 128 or head_dim % 8:
         return False
-    if 6 * ceil_div(tokens, 64) <= 10 * ceil_div(tokens, 128) or (trains and tokens <= 512):
+    if trains and (tokens <= 1024 or causal):
         return True
-    return tokens >= 512 and head_dim > 64 and (head_dim <= 96 or causal)
+    if (64 < head_dim <= 96 and tokens >= 256) or (head_dim > 96 and causal and tokens >= 2048):
+        return True
+    our_scores, cudnn_scores = _rounded(tokens, 64) * _rounded(tokens, 16), _rounded(tokens, 128) ** 2
+    return 100 * our_scores <= (93 if head_dim <= 64 else 72) * cudnn_scores
 
 
-_ragged_is_faster = table({HOPPER: _beats_cudnn}, default=lambda *_: False)
+def _rounded(size: int, block: int) -> int:
+    return ceil_div(size, block) * block
 
 
 def _takes_projection(attention: Attention, call: Call) -> bool:

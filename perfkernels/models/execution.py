@@ -48,7 +48,7 @@ def width_of(block: Block) -> int:
 
 
 def run_block(block: Block, call: Call) -> Tensor:
-    return replayed_block(_run_steps, block, call, call.modulation() if call.modulation else None)
+    return replayed_block(_run_steps, block, call, None if call.modulation is None else call.modulation())
 
 
 def _run_steps(block: Block, call: Call, modulation: Tensor | None) -> Tensor:

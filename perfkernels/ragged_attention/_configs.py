@@ -11,7 +11,7 @@ WIDEST_HEAD = 512
 FP32_PRECISION = "tf32x3"
 HOPPER_FORWARD = "_kernels_hopper:attention_forward_hopper"
 # The mean lengths from which a call takes the kernels for long sequences, and may sum dq in any order.
-LONG_FORWARD, LONG_BACKWARD, ANY_ORDER = 256, 192, 512
+LONG_FORWARD, LONG_BACKWARD, ANY_ORDER = 128, 128, 512
 # The most tokens that those kernels can address, and the bytes of L2 cache that they plan to fill.
 RAGGED_ROWS = 2**30
 L2_SHARE = 8 * 2**20
@@ -72,8 +72,8 @@ _KEY_GRADIENTS = {
     512: Tile(64, 64, 4, 1, 256, 64, two_launches=True),
 }
 
-_LONG_FORWARD = {96: Pipeline(3, 2), 128: Pipeline(2, 2)}
-_LONG_BACKWARD = {80: Pipeline(3, 2), 128: Pipeline(3, 1)}
+_LONG_FORWARD = {80: Pipeline(4, 2), 96: Pipeline(3, 2), 128: Pipeline(2, 2)}
+_LONG_BACKWARD = {80: Pipeline(4, 2), 128: Pipeline(3, 1)}
 
 
 def head_pieces(dim: int) -> tuple[int, int]:
@@ -83,7 +83,7 @@ def head_pieces(dim: int) -> tuple[int, int]:
 
 def _long_forward(dim: int, mean_length: float) -> Pipeline | None:
     """Narrower heads are bound by the softmax. Shorter sequences gain only if they fill the tiles of 128."""
-    is_long = mean_length >= (2 if mean_length % 128 else 1) * LONG_FORWARD
+    is_long = mean_length >= (3 if mean_length % 128 else 1) * LONG_FORWARD
     return for_width(_LONG_FORWARD, dim) if dim > 64 and is_long else None
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from perfkernels._runtime.autocast import autocast_dtype
 from perfkernels._runtime.backend import is_traced, launches_directly
 from perfkernels._runtime.checks import check_rank, check_tensor
+from perfkernels._runtime.compat import is_exporting
 from perfkernels._runtime.op import Gradient, Op, define_op
 from perfkernels.ragged_attention import _launch, reference
 from perfkernels.ragged_attention._configs import WIDEST_HEAD
@@ -124,11 +125,15 @@ def attend_packed(
     deterministic: bool = True,
 ) -> Tensor:
     """Self-attention from (tokens, 3 · width) to (tokens, width). The backward writes one gradient, too."""
-    if not launches_directly(qkv):
+    is_compiled = torch.compiler.is_compiling() and not is_exporting()
+    if is_compiled and qkv.is_cuda and offsets.is_cuda and max_len is not None and qkv.numel() > 0:
+        offsets = offsets.contiguous()
+    elif launches_directly(qkv):
+        offsets = on_device(QUERY_NAMES, offsets, max_len, qkv, max_len is None)
+    else:
         q, k, v = qkv.unflatten(1, (3, heads, qkv.shape[1] // (3 * heads))).unbind(1)
         settings = causal, q.shape[2] ** -0.5, window, deterministic
         return attend(q, k, v, offsets, None, key_mask, max_len, None, *settings).flatten(1)
-    offsets = on_device(QUERY_NAMES, offsets, max_len, qkv, max_len is None)
     return _packed_attention(qkv, offsets, key_mask, heads, causal, _window(window), deterministic)
 
 

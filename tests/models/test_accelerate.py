@@ -12,7 +12,6 @@ from torch import nn
 import perfkernels
 from perfkernels._runtime import backend, op, replay
 from perfkernels._runtime.recorder import record
-from perfkernels._runtime.target import HOPPER, Feature, Target
 from perfkernels.models import acceleration, attention, execution, flow, fusing, inference, packing
 from perfkernels.switchback import chain
 from tests.kernels.support import COMPILE_BACKEND, DEVICE
@@ -264,16 +263,15 @@ def test_a_decoders_last_norm_is_one_kernel_unless_it_has_changed(monkeypatch):
     ("name", "tokens", "trains", "kernel"),
     [
         ("torch", 5, False, "attend_packed"),
-        ("torch", 65, False, None),
-        ("torch", 65, True, "attend_packed"),
+        ("torch", 128, False, None),
+        ("torch", 128, True, "attend_packed"),
         ("clip", 7, True, "attend_packed"),
         ("llama", 7, True, "attend"),
     ],
 )
 def test_dense_attention_is_ours_where_that_beats_cudnn(name, tokens, trains, kernel, monkeypatch):
     plain, fast = (model.to(HALF) for model in pair(name, int8=False))
-    monkeypatch.setattr(attention, "launches_directly", lambda _: True)
-    monkeypatch.setattr(attention, "target_of", lambda _: Target(HOPPER, Feature.NONE, 2))
+    monkeypatch.setattr(attention, "_is_hopper", lambda _: True)
     spies = {name: mock.Mock(wraps=getattr(attention, name)) for name in ("attend", "attend_packed")}
     x = noise(plain, 2, tokens, WIDTH) if name == "torch" else TOKENS[:, :tokens]
     with mock.patch.multiple(attention, **spies), torch.set_grad_enabled(trains):
