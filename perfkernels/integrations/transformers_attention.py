@@ -20,6 +20,7 @@ from perfkernels._runtime.checks import FLOAT_DTYPES
 from perfkernels.integrations.transformers_blocks import ATTENTION as NAME
 from perfkernels.integrations.transformers_blocks import POSITIONS
 from perfkernels.integrations.transformers_mask import Band, LazyMask, can_wait, create_mask
+from perfkernels.integrations.transformers_positions import restarts, watch_positions
 from perfkernels.ragged_attention.offsets import check_form, on_device
 from perfkernels.ragged_attention.ops import WIDEST_HEAD, attend
 
@@ -166,8 +167,8 @@ def _sequences(
     row_numbers = torch.arange(batch + 1, dtype=torch.int32, device=device)
     given = [] if query_ends is None else [_checked("q", query_ends, batch * rows, row_numbers)]
     if positions is not None:
-        restarts = _restarts(positions.to(device).expand(batch, rows), is_token)
-        starts = restarts if starts is None else starts | restarts
+        falls = restarts(positions.to(device).expand(batch, rows), is_token)
+        starts = falls if starts is None else starts | falls
     more = [] if starts is None else _indices(starts.flatten(), given)
     offsets, key_offsets = _merged(row_numbers * rows, given + more), None
     if key_ends is not None and query_ends is not None and (key_ends is not query_ends or rows != keys):
@@ -187,14 +188,6 @@ def _checked(side: str, ends: Tensor, tokens: int, like: Tensor) -> Tensor:
     ends = ends.to(like.device)
     check_form(names, ends, None, rows)
     return (on_device(names, ends, None, rows, True) if can_wait(ends) else ends).int()
-
-
-def _restarts(positions: Tensor, is_token: Tensor | None) -> Tensor:
-    """Where a position falls, or is its row's lowest again. Those of padding are arbitrary."""
-    is_token = torch.ones_like(positions, dtype=torch.bool) if is_token is None else is_token
-    lowest = positions.where(is_token, positions.amax()).amin(1, keepdim=True)
-    falls = (positions < positions.roll(1, 1)) & is_token.roll(1, 1)
-    return (falls | (positions == lowest)) & is_token & (is_token.cumsum(1) > 1)
 
 
 def _indices(starts: Tensor, known: list[Tensor]) -> list[Tensor]:
@@ -241,31 +234,13 @@ def _check_model(model: Any) -> None:
         )
 
 
-def _takes_text_positions(model: nn.Module) -> bool:
-    """A model of several parts is left out, since it would pass its keywords to an image's encoder too."""
-    if not isinstance(model, PreTrainedModel) or model.config.sub_configs or model.config.is_encoder_decoder:
-        return False
-    signature = inspect.getfullargspec(inspect.unwrap(type(model).forward))
-    return signature.varkw is not None and {"input_ids", "position_ids"} <= {*signature.args}
-
-
-def _pass_positions_on(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Some models keep `position_ids` from their attention, but they pass on keywords they do not know."""
-    is_ours = compat_libraries.attention_implementation(model.config) == NAME
-    if is_ours and kwargs.get("position_ids") is not None and model.base_model is model:
-        kwargs = kwargs | {POSITIONS: kwargs["position_ids"]}
-    return args, kwargs
-
-
 def _preparing_models(choose: Any) -> Any:
     @functools.wraps(choose)
     def checked(model: Any, *args: Any, **kwargs: Any) -> str:
         chosen = choose(model, *args, **kwargs)
         if chosen == NAME:
             _check_model(model)
-            for part in filter(_takes_text_positions, model.modules()):
-                if not compat_libraries.has_pre_hook(part, _pass_positions_on):
-                    part.register_forward_pre_hook(_pass_positions_on, with_kwargs=True)
+            watch_positions(model)
         return chosen
 
     return checked

@@ -35,6 +35,9 @@ CONFIGS = {
         "vocab_size": 48,
         "scale_attn_by_inverse_layer_idx": True,
     },
+    "lfm2": DECODER | {"layer_types": ["conv", "full_attention"]},
+    "doge": DECODER,
+    "mobilebert": TEXT | {"true_hidden_size": WIDTH, "intra_bottleneck_size": WIDTH, "embedding_size": 16},
     "bert": TEXT,
     "distilbert": {"dim": WIDTH, "hidden_dim": WIDTH, "n_heads": 2, "n_layers": 2, "vocab_size": 48}
     | {"dropout": 0.0, "attention_dropout": 0.0},
@@ -245,6 +248,16 @@ def test_what_neither_can_do_is_refused_by_name():
     config = transformers.AutoConfig.for_model("deberta", **TEXT)
     with pytest.raises(ValueError, match='DebertaModel does not support attn_implementation="perfkernels"'):
         transformers.AutoModel.from_config(config, attn_implementation="perfkernels")
+
+
+@pytest.mark.parametrize("name", ["lfm2", "mobilebert", "doge"])
+def test_packing_is_refused_where_other_layers_would_mix_the_sequences(name):
+    ours, theirs = pair(name)
+    for packed in (PACKED, {"input_ids": TOKENS[:2], "cu_seq_lens_q": ENDS}):
+        with pytest.raises(ValueError, match=f"{type(ours).__name__} does not support packed sequences"):
+            ours(**packed)
+    padded = PADDED | {"position_ids": (IS_TOKEN.cumsum(1) - 1).clamp(min=0)}
+    assert distance(ours(**padded)[0][IS_TOKEN], theirs(**padded)[0][IS_TOKEN]) <= TIGHT
 
 
 def test_an_old_transformers_is_refused_by_name(monkeypatch):
