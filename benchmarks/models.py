@@ -116,6 +116,7 @@ class Llama(_Accelerated):
     """transformers' Llama 3 8B, without its output head."""
 
     parameter_dtype = torch.bfloat16
+    tolerance = 0.1  # with these random weights, int8 is 7% from eager, and fp8 19%
     shapes = [
         Shape(blocks=1, batch=2, tokens=16, width=128, vocabulary=256, small=True),
         Shape(blocks=2, batch=4, tokens=2048, width=4096, vocabulary=128256),
