@@ -1,7 +1,6 @@
 """Prints the table under "Launch cost" in docs/performance.md. It needs a GPU."""
 
 import statistics
-import time
 from collections.abc import Callable
 
 import torch
@@ -12,6 +11,7 @@ from benchmarks.blocks import Bfloat16Mlp
 from benchmarks.rowwise import LayerNorm
 from benchmarks.switchback import Linear, MatmulRowwise, MidSizedLinear
 from perftrack import KernelBenchmark
+from perftrack.measure.timers import back_to_back
 from perftrack.suite.workload import Mode, Workload
 from perftrack.text import quantity
 
@@ -29,21 +29,12 @@ _TARGETS = (
 )
 
 
-def _back_to_back(call: Call, count: int) -> float:
-    torch.cuda.synchronize()
-    began = time.perf_counter()
-    for _ in range(count):
-        call()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - began) / count
-
-
 def _times(*calls: Call, rounds: int = 7) -> list[float]:
     """Each call's median over rounds of a quarter of a second, taken in turn."""
     for call in calls:
-        _back_to_back(call, 5)
-    counts = {call: round(_SECONDS / _back_to_back(call, 20)) for call in calls}
-    times = [[_back_to_back(call, count) for call, count in counts.items()] for _ in range(rounds)]
+        back_to_back(call, 5)
+    counts = {call: round(_SECONDS / back_to_back(call, 20)) for call in calls}
+    times = [[back_to_back(call, count) for call, count in counts.items()] for _ in range(rounds)]
     return list(map(statistics.median, zip(*times, strict=True)))
 
 

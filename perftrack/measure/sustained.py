@@ -1,10 +1,8 @@
 """Wall time on a card that is kept busy, as in a training loop."""
 
-from time import perf_counter
-
-from perftrack.measure.device import exclusive, on_gpu, synchronize
+from perftrack.measure.device import exclusive, on_gpu
 from perftrack.measure.state import keep_freed_memory
-from perftrack.measure.timers import Call
+from perftrack.measure.timers import Call, back_to_back
 
 # A CPU has no card to heat, and no queue to fill.
 GPU_SECONDS, CPU_SECONDS = 0.25, 0.02
@@ -24,15 +22,7 @@ class SustainedTimer:
             self.number = max(2, round((GPU_SECONDS if on_gpu() else CPU_SECONDS) / self.sample()))
 
     def sample(self) -> float:
-        return self._time(self.number) / self.number
+        return back_to_back(self._call, self.number)
 
     def once(self) -> float:
-        return self._time(1)
-
-    def _time(self, calls: int) -> float:
-        synchronize()
-        began = perf_counter()
-        for _ in range(calls):
-            self._call()
-        synchronize()
-        return perf_counter() - began
+        return back_to_back(self._call, 1)

@@ -97,6 +97,16 @@ class DeviceTimer:
             hold *= 4
 
 
+def back_to_back(run: Callable[[], object], calls: int) -> float:
+    """Wall time per call, from an idle device until it is idle again."""
+    synchronize()
+    began = perf_counter()
+    for _ in range(calls):
+        run()
+    synchronize()
+    return (perf_counter() - began) / calls
+
+
 class WallTimer:
     """Time per call as the caller sees it, when calls follow each other without a pause."""
 
@@ -110,22 +120,13 @@ class WallTimer:
 
     def sample(self) -> float:
         if self._call.prepare is None:
-            return self._time(self.number) / self.number
+            return back_to_back(self._call.run, self.number)
         return statistics.fmean(self.once() for _ in range(self.number))
 
     def once(self) -> float:
         if self._call.prepare:
             self._call.prepare()
-        return self._time(1)
-
-    def _time(self, calls: int) -> float:
-        run = self._call.run
-        synchronize()
-        began = perf_counter()
-        for _ in range(calls):
-            run()
-        synchronize()
-        return perf_counter() - began
+        return back_to_back(self._call.run, 1)
 
 
 class BottleneckTimer:
