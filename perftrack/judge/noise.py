@@ -19,6 +19,8 @@ _REAL_CHANGE = 5
 """A move of more than this many assumed deviations was no noise, though no trace shows its cause."""
 _FEWEST_STEPS = 4
 """Fewer could mostly be real changes, which would then pass for a noisy host."""
+_FEWEST_TRACED_MOVES = 20
+"""This many stand in for the steps, since their traces show that the work stayed the same."""
 _SIMILAR = math.log(3)
 """Series within this factor of each other's length are about as noisy."""
 _WEIGHT_OF_SIMILAR, _LEAST_DEGREES = 4, 10
@@ -69,6 +71,8 @@ class NoiseModel:
                 moves = np.abs(np.log(new.value / old.value))
                 known = np.isfinite(moves) & (old.launches[traced] == new.launches[traced])
                 self._moves[known, index] = moves[known]
+        traced_moves = self._moves[(self._clocks == "host") & (base.launches[traced] != 0)]
+        self._traced_host_moves = traced_moves[~np.isnan(traced_moves)]
 
     def of(self, row: int) -> Noise:
         clock, own = self._clocks[row], self._moves[row]
@@ -97,11 +101,13 @@ class NoiseModel:
         """A shared host's speed can halve between two processes, and such moves must count as noise."""
         known = ~np.isnan(moves)
         if known.any(axis=0).sum() >= _FEWEST_STEPS:
-            place = int(0.8 * (known.sum() - 1))  # `np.quantile` would add a second to a long publish
-            seen = float(np.partition(moves[known], place)[place]) / _HIGH_MOVE
-            return max(_ASSUMED["host"], min(seen, _ASSUMED["wall"]))
+            return _shown_on_host(moves[known])
         # A new environment often has no history, and its first comparison is the one that counts.
-        return _ASSUMED["wall" if self._upgrade and is_time(self._series[row].benchmark) else "host"]
+        if self._upgrade and is_time(self._series[row].benchmark):
+            return _ASSUMED["wall"]
+        if len(self._traced_host_moves) >= _FEWEST_TRACED_MOVES:
+            return _shown_on_host(self._traced_host_moves)
+        return _ASSUMED["host"]
 
     def _within_processes(self, row: int) -> float:
         """From the two values' own 99% intervals."""
@@ -116,6 +122,12 @@ def clock_of(key: SeriesKey, on_gpu: bool) -> str:
     if on_gpu and is_time(benchmark) and uses_our_timer(benchmark):
         return "wall" if benchmark.wall else "device"
     return "host" if is_time(benchmark) or is_rate(benchmark) else "none"
+
+
+def _shown_on_host(moves: Floats) -> float:
+    place = int(0.8 * (len(moves) - 1))  # `np.quantile` would add a second to a long publish
+    seen = float(np.partition(moves, place)[place]) / _HIGH_MOVE
+    return max(_ASSUMED["host"], min(seen, _ASSUMED["wall"]))
 
 
 def _typical(moves: Floats, assumed: float) -> float:

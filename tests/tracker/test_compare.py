@@ -124,6 +124,24 @@ def test_a_host_that_often_halves_its_speed_is_noisy_and_one_real_step_is_no_noi
 
 
 @pytest.mark.parametrize(
+    ("first", "traced", "head", "verdict"),
+    [
+        (180, True, 190, "unconfirmed"),
+        (180, True, 490, "slower"),
+        (101, True, 190, "slower"),
+        (180, False, 190, "slower"),
+    ],
+)
+def test_three_commits_show_a_noisy_host_if_traces_show_the_same_work(tmp_path, first, traced, head, verdict):
+    shapes = [f"n={n}" for n in range(24)]
+    project = made_up(tmp_path, 3, {TIME: shapes})
+    for index, times in enumerate([[first, 100] * 12, [100] * 24, [100] * 23 + [head]]):
+        measured = [timing(time) if traced else Measured(time * 1e-6) for time in times]
+        project.record(index, {(TIME, s): m for s, m in zip(shapes, measured, strict=True)}, kind="cpu")
+    assert verdicts(judge(project)) == [*["same"] * 23, verdict]
+
+
+@pytest.mark.parametrize(
     ("head", "platform", "verdict"),
     [
         (timing(120, peer=240), {"card": "bb"}, "same"),
