@@ -61,6 +61,12 @@ def activate_backward_(dy: Tensor, x: Tensor, *arguments: Any) -> tuple[Any, ...
     return _backward_into(dy if keeps_y else None, x if keeps_dx else None, dy, x, *arguments[:4])
 
 
+def activate_backward_over_dy(dy: Tensor, x: Tensor, *arguments: Any) -> tuple[Any, ...]:
+    keeps_y, keeps_dx = arguments[4:]
+    dx = x.new_empty(x.shape) if keeps_dx else None
+    return dx, *_backward_into(dy if keeps_y else None, dx, dy, x.contiguous(), *arguments[:4])
+
+
 def gated_convolution(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     y, taps = empty_convolution(x), weight.reshape(x.shape[3], 9).t().contiguous()
     _convolution_launch(*y.shape)(x.contiguous(), taps, bias.contiguous(), y)

@@ -33,6 +33,16 @@ activate_backward_ = define_op(
     launch=launch.activate_backward_,
     fake=launch.empty_quantized,
 )
+# For compiled code, which would copy a saved x before it let an op write to it: only y replaces dy.
+activate_backward_over_dy = define_op(
+    f"activate_backward_over_dy(Tensor(a!) dy, Tensor x, {_BACKWARD}) -> (Tensor, Tensor, Tensor, Tensor)",
+    launch=launch.activate_backward_over_dy,
+    reference=reference.activate_backward_over_dy,
+    fake=lambda dy, x, *rest: (
+        x.new_empty(x.shape) if rest[5] else None,
+        *launch.empty_quantized(dy, x, *rest),
+    ),
+)
 _gated_convolution = define_op(
     "gated_convolution(Tensor x, Tensor weight, Tensor bias) -> Tensor",
     launch=launch.gated_convolution,

@@ -1,5 +1,7 @@
 """The maths of the activations between a block's two matmuls, in plain torch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -35,6 +37,13 @@ def activate_backward(
         dx.to(x.dtype).contiguous() if keeps_dx else None,
         *((None, None, None) if smoothing is None else quantize_rows(dx, sums, smoothing)),
     )
+
+
+def activate_backward_over_dy(dy: Tensor, *arguments: Any) -> Outputs:
+    y, *others = activate_backward(dy, *arguments)
+    if y is not None:
+        dy.copy_(y)
+    return tuple(others)
 
 
 def gated_convolution(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

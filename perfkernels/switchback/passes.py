@@ -17,6 +17,8 @@ from perfkernels.norm.reference_residual import BIAS, GAIN, GATE, SHIFT
 from perfkernels.switchback.steps import Rows
 
 Tensors = tuple[Tensor | None, ...]
+# Compiled code calls an operator that mutates through the dispatcher, whose cost only a large one hides.
+_FEWEST_TO_OVERWRITE = 2**26
 
 
 class Join(NamedTuple):
@@ -136,6 +138,8 @@ def activate_backward(
     is_aligned = dy.shape[1] % ROTATION_BLOCK == 0
     if owns_both and is_aligned and launches_directly(hidden, dy) and hidden.is_contiguous():
         (y, dx), (codes, state, sums) = (dy, hidden), gated.activate_backward_(dy, hidden, *settings)
+    elif recomputes and is_aligned and torch.compiler.is_compiling() and dy.numel() >= _FEWEST_TO_OVERWRITE:
+        y, (dx, codes, state, sums) = dy, gated.activate_backward_over_dy(dy, hidden, *settings)
     else:
         y, dx, codes, state, sums = gated.activate_backward(dy, hidden, *settings)
     return Rows(dx, codes, state), sums, y

@@ -102,6 +102,10 @@ def test_activations_match_their_references(kind, is_gated, dim, sums, rotates):
     results = gated.activate_backward(dy, x, *settings)
     assert_same(results, reference_gated.activate_backward(dy, x, *settings))
     if dim % 32 == 0:
+        y = dy.clone()
+        torch.testing.assert_close(
+            (y, *gated.activate_backward_over_dy(y, x, *settings)), results, rtol=0, atol=0
+        )
         torch.testing.assert_close(
             (dy, x, *gated.activate_backward_(dy, x, *settings)), results, rtol=0, atol=0
         )

@@ -13,7 +13,7 @@ import perfkernels
 from perfkernels._runtime import backend, op, replay
 from perfkernels._runtime.recorder import record
 from perfkernels.models import acceleration, attention, execution, flow, fusing, inference, packing
-from perfkernels.switchback import chain
+from perfkernels.switchback import chain, passes
 from tests.kernels.support import COMPILE_BACKEND, DEVICE
 from tests.models.families import CASES, IS_TOKEN, NAMES, TOKENS, WIDTH, make, noise
 from tests.models.support import distance, int8_layers
@@ -372,6 +372,8 @@ def test_compiled_blocks_give_the_same(name, monkeypatch):
     monkeypatch.setattr(
         op, "_kernels_can_run", lambda tensors: torch.compiler.is_compiling() or can_run(tensors)
     )
+    if name in ("bert", "llama"):
+        monkeypatch.setattr(passes, "_FEWEST_TO_OVERWRITE", 2)
     torch.compiler.reset()
     next(filter(fusing.layer_groups, fast.modules())).compile(fullgraph=True, backend=COMPILE_BACKEND)
     assert_near(step(fast, name, autocast=True), expected, 0.02)
