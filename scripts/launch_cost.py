@@ -1,10 +1,11 @@
-"""Prints the table under "Launch cost" in docs/performance.md. It needs a GPU."""
+"""Measures the rows under "Launch cost" in docs/performance.md, and prints each as JSON. It needs a GPU."""
 
+import json
 import statistics
+import sys
 from collections.abc import Callable
 
 import torch
-import triton
 
 import perfkernels
 from benchmarks.blocks import Bfloat16Mlp
@@ -13,7 +14,6 @@ from benchmarks.switchback import Linear, MatmulRowwise, MidSizedLinear
 from perftrack import KernelBenchmark
 from perftrack.measure.timers import back_to_back
 from perftrack.suite.workload import Mode, Workload
-from perftrack.text import quantity
 
 Call = Callable[[], object]
 _SECONDS = 0.25
@@ -39,8 +39,8 @@ def _times(*calls: Call, rounds: int = 7) -> list[float]:
 
 
 def _row(label: str, ours: float, rival: float, must: float, aim: float | None) -> str:
-    times = f"{quantity(ours, 'seconds')} | {quantity(rival, 'seconds')}"
-    return f"| {label} | {times} | {rival / ours:.2f}× | {must}× | {f'{aim}×' if aim else ''} |"
+    row = {"call": label, "ours_ms": 1e3 * ours, "rival_ms": 1e3 * rival, "must": must, "aim": aim}
+    return json.dumps(row, ensure_ascii=False)
 
 
 def against_eager_torch(
@@ -70,8 +70,8 @@ def compiled_against_eager(mode: Mode) -> str:
 
 
 if __name__ == "__main__":
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}\n")
-    print("| Call | Ours | Rival | Ratio | Must | Aim |\n|---|--:|--:|--:|--:|--:|")
+    if not torch.cuda.is_available():
+        sys.exit("There is no GPU.")
     for target in _TARGETS:
         print(against_eager_torch(*target), flush=True)
     print(compiled_against_eager("forward"), compiled_against_eager("step"), sep="\n")
