@@ -51,6 +51,7 @@ def row_by_row(kernel: str, target: Target, rows: int, dim: int, chunks: Chunks,
         CHUNK=chunks.warps * 32 * chunks.per_thread,
         PER_THREAD=chunks.per_thread,
         STAGES=chunks.stages,
+        PDL=target.has_pdl,
         **arguments,
     )
 

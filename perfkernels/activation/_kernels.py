@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from perfkernels._device.rotation import BLOCK as ROTATION
 from perfkernels._device.rotation import rotate_chunks
@@ -87,13 +88,15 @@ def _gelu_block(x_ptr, dy_ptr, out_ptr, offsets, inside, TANH: tl.constexpr):
 def gelu_quantize_rows(
     x_ptr, dy_ptr, out_ptr, codes_ptr, state_ptr, partials_ptr, smoothing_ptr, rows: tl.int32,
     TANH: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, PER_THREAD: tl.constexpr,
-    STAGES: tl.constexpr, CODES_STRIDE: tl.constexpr,
+    STAGES: tl.constexpr, CODES_STRIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program owns every n-th row. It reads x and dy once, and writes the codes and the state.
 
     With `out_ptr` it writes the values too, and with `partials_ptr` a partial sum of each column. A row's
     codes may overwrite its x. With `smoothing_ptr`, they are those of the rotated row.
     """
+    if PDL:
+        gdc_wait()
     sums = zero_chunks(DIM, CHUNK)
     if smoothing_ptr is not None:
         factors = load_chunks(smoothing_ptr, DIM, CHUNK)

@@ -7,6 +7,7 @@ y may overwrite dy, and dx may overwrite x.
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from perfkernels._device.rotation import hadamard
 from perfkernels._device.rows import (
@@ -87,12 +88,14 @@ def _store(row_ptr, columns, values, DIM: tl.constexpr, PER_THREAD: tl.constexpr
 def activate_rows(
     x_ptr, dy_ptr, y_ptr, dx_ptr, smoothing_ptr, codes_ptr, state_ptr, partials_ptr, rows: tl.int32,
     KIND: tl.constexpr, GATED: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr,
-    PER_THREAD: tl.constexpr, STAGES: tl.constexpr,
+    PER_THREAD: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program owns every n-th row. It reads x and dy once, and writes the codes of the rotated result.
 
     With `partials_ptr` it also writes a partial sum of each column of dx, which is a bias gradient.
     """
+    if PDL:
+        gdc_wait()
     WIDTH: tl.constexpr = 2 * DIM if GATED else DIM
     HALVES: tl.constexpr = GATED and dy_ptr is not None
     sums, up_sums = zero_chunks(DIM, CHUNK), zero_chunks(DIM, CHUNK)

@@ -10,6 +10,7 @@ leads from one sample's values to the next's, and is 0 if they share them. With 
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from perfkernels._device.rotation import rotate_chunks
 from perfkernels._device.rows import add_chunks, chunks_absmax, store_chunks, store_codes, zero_chunks
@@ -72,11 +73,14 @@ def add_norm_forward(
     total_ptr, y_ptr, copy_ptr, codes_ptr, state_ptr, stats_ptr, tokens: tl.int32, eps,
     NORM: tl.constexpr, MODULATE: tl.constexpr, GATE_STRIDE: tl.constexpr, GAIN_STRIDE: tl.constexpr,
     SHIFT_STRIDE: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr, PER_THREAD: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """One program owns one row. It reads x and the branch once, and writes each output that it is given.
 
     `copy_ptr` takes y in a second dtype.
     """
+    if PDL:
+        gdc_wait()
     row, sample = tl.program_id(0).to(tl.int64), (tl.program_id(0) // tokens).to(tl.int64)
     y = _load(x_ptr + row * DIM, DIM, CHUNK, PER_THREAD)
     if branch_ptr is not None:
@@ -114,13 +118,15 @@ def add_norm_backward(
     dx_ptr, dbranch_ptr, codes_ptr, state_ptr, partials_ptr, tokens: tl.int32, samples: tl.int32,
     NORM: tl.constexpr, MODULATE: tl.constexpr, POST: tl.constexpr, SUMS: tl.constexpr,
     SUM_COUNT: tl.constexpr, GATE_STRIDE: tl.constexpr, GAIN_STRIDE: tl.constexpr,
-    DIM: tl.constexpr, CHUNK: tl.constexpr, PER_THREAD: tl.constexpr, STAGES: tl.constexpr,
+    DIM: tl.constexpr, CHUNK: tl.constexpr, PER_THREAD: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program owns every n-th row of one sample. It reads each input once, and writes each output.
 
     `dskip` is a second gradient: of y with POST, and otherwise of the total. The sums over tokens stay in
     registers, and end as one fp32 row each. The bits of SUMS ask for dgain, dshift, dgate and dbias.
     """
+    if PDL:
+        gdc_wait()
     part, sample = tl.program_id(0) // samples, (tl.program_id(0) % samples).to(tl.int64)
     if gain_ptr is not None:
         gain = _load(gain_ptr + sample * GAIN_STRIDE, DIM, CHUNK, PER_THREAD)

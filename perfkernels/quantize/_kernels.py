@@ -6,6 +6,7 @@ and `third_ptr`, its input is a stack of matrices, as `row_starts` finds them.
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from perfkernels._device.codes import exact_codes, fast_codes, magnitude_bits, row_absmax
 from perfkernels._device.rotation import BLOCK, hadamard, load_factors, rotate_chunks
@@ -28,13 +29,15 @@ def quantize_rows(
     x_ptr, codes_ptr, state_ptr, partials_ptr, cast_ptr, smoothing_ptr, second_ptr, third_ptr,
     rows: tl.int64, stride: tl.int64, tiles: tl.int32,
     DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr, INVERSE: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr,
+    STAGES: tl.constexpr, INVERSE: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program owns every n-th tile of whole rows. It reads them once, and writes codes and state.
 
     With `partials_ptr` it also writes a partial sum of each column, which is a bias gradient. With
     `cast_ptr` it first rounds the rows to that dtype, and writes them there.
     """
+    if PDL:
+        gdc_wait()
     columns = tl.arange(0, BLOCK_D)[None, :]
     sums = tl.zeros((1, BLOCK_D), tl.float32)
     if smoothing_ptr is not None:
@@ -64,12 +67,14 @@ def quantize_rows(
 @triton.jit(do_not_specialize=["rows"])
 def quantize_joined(
     a_ptr, b_ptr, c_ptr, codes_ptr, state_ptr, partials_ptr, smoothing_ptr, rows: tl.int32,
-    DIM: tl.constexpr, CHUNK: tl.constexpr, PER_THREAD: tl.constexpr, STAGES: tl.constexpr,
+    DIM: tl.constexpr, CHUNK: tl.constexpr, PER_THREAD: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program owns every n-th row of three matrices side by side.
 
     It reads them once, and writes their codes, their state and a partial sum of each column.
     """
+    if PDL:
+        gdc_wait()
     a_sums, b_sums, c_sums = zero_chunks(DIM, CHUNK), zero_chunks(DIM, CHUNK), zero_chunks(DIM, CHUNK)
     if smoothing_ptr is not None:
         a_factors = load_chunks(smoothing_ptr, DIM, CHUNK)
@@ -118,12 +123,14 @@ def _with_factors(x, factors_ptr, row, column, rows, width, SCOPE: tl.constexpr,
 def absmax_tiles(
     x_ptr, state_ptr, factors_ptr, rows: tl.int64, width_units: tl.int64, stride: tl.int64,
     ALIGN: tl.constexpr, SCOPE: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
-    STEPS: tl.constexpr, INVERSE: tl.constexpr,
+    STEPS: tl.constexpr, INVERSE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program reads STEPS tiles, one below the other, and updates a zeroed state by atomic max.
 
     With BY_PROGRAM it writes a maximum of its own instead, so the state need not be zeroed.
     """
+    if PDL:
+        gdc_wait()
     width = width_units * ALIGN
     row, column = _tile(tl.program_id(0), width, BLOCK_R, BLOCK_D, STEPS)
     state_ptr = state_ptr.to(tl.pointer_type(tl.int32))
@@ -149,8 +156,11 @@ def absmax_tiles(
 def quantize_by_maxima(
     x_ptr, maxima_ptr, codes_ptr, state_ptr, rows: tl.int64, width_units: tl.int64, stride: tl.int64,
     parts: tl.int32, ALIGN: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_P: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """One program reads all the maxima of BY_PROGRAM and one tile of x, and writes that tile's codes."""
+    if PDL:
+        gdc_wait()
     width, part = width_units * ALIGN, tl.arange(0, BLOCK_P)
     row, column = _tile(tl.program_id(0), width, BLOCK_R, BLOCK_D)
     inside = (row < rows) & (column < width)
@@ -167,12 +177,14 @@ def quantize_tiles(
     x_ptr, state_ptr, codes_ptr, factors_ptr,
     row_units: tl.int64, width_units: tl.int64, stride: tl.int64, rows: tl.int64,
     ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr, SCOPE: tl.constexpr, TRANSPOSE: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr, INVERSE: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr, INVERSE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program owns one tile: it reads it of x and writes it of the codes, transposed if need be.
 
     With factors, what is quantized together is padded with zeros: to ROW_ALIGN rows, or to whole blocks.
     """
+    if PDL:
+        gdc_wait()
     height, width = row_units * ROW_ALIGN, width_units * ALIGN
     if factors_ptr is None:
         rows = height
@@ -220,9 +232,11 @@ def dequantize_tiles(
 def unrotate_tiles(
     x_ptr, state_ptr, smoothing_ptr, out_ptr, row_units: tl.int64, width_units: tl.int64, stride: tl.int64,
     ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr, TRANSPOSE: tl.constexpr, INVERSE: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program reads one tile of x, and writes it once: dequantized by any state, and rotated back."""
+    if PDL:
+        gdc_wait()
     rows, width = row_units * ROW_ALIGN, width_units * ALIGN
     row, column = _tile(tl.program_id(0), width, BLOCK_R, BLOCK_D)
     padded = tl.cdiv(width, BLOCK) * BLOCK
@@ -239,9 +253,11 @@ def unrotate_tiles(
 def transpose_stacked(
     x_ptr, second_ptr, third_ptr, out_ptr, row_units: tl.int64, width_units: tl.int64, stride: tl.int64,
     ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
-    SECOND: tl.constexpr, THIRD: tl.constexpr,
+    SECOND: tl.constexpr, THIRD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program reads one tile, and writes it once."""
+    if PDL:
+        gdc_wait()
     rows, width = row_units * ROW_ALIGN, width_units * ALIGN
     row, column = _tile(tl.program_id(0), width, BLOCK_R, BLOCK_D)
     inside = (row < rows) & (column < width)

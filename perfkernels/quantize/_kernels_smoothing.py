@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from perfkernels._device.rows import row_starts
 from perfkernels._device.sums import sum_rows
@@ -14,11 +15,14 @@ SIGN_BITS = tl.constexpr(reference.SIGN_BITS)
 def square_sums(
     w_ptr, second_ptr, third_ptr, partials_ptr, stride: tl.int64, SECOND: tl.constexpr, THIRD: tl.constexpr,
     ROWS: tl.constexpr, DIM: tl.constexpr, ALIGN: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """One program reads one tile, and writes the sum of squares of each column, of each row, and of all.
 
     The partial sums are three arrays in a row: (DOWN, DIM), (ACROSS, ROWS) and (DOWN, ACROSS).
     """
+    if PDL:
+        gdc_wait()
     DOWN: tl.constexpr = (ROWS + BLOCK_R - 1) // BLOCK_R
     ACROSS: tl.constexpr = (DIM + BLOCK_D - 1) // BLOCK_D
     down, across = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
@@ -49,9 +53,11 @@ def _store_factors(
 def smoothing_factors(
     partials_ptr, smoothing_ptr,
     ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_F: tl.constexpr, LEAST: tl.constexpr,
+    BLOCK_F: tl.constexpr, LEAST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_F columns or rows. It reads their partial sums, and every tile's total."""
+    if PDL:
+        gdc_wait()
     DOWN: tl.constexpr = (ROWS + BLOCK_R - 1) // BLOCK_R
     ACROSS: tl.constexpr = (DIM + BLOCK_D - 1) // BLOCK_D
     COLUMN_BLOCKS: tl.constexpr = (DIM + BLOCK_F - 1) // BLOCK_F

@@ -240,6 +240,7 @@ def _rows_launch(
         INVERSE=inverse,
         SECOND=starts[0],
         THIRD=starts[1],
+        PDL=target.has_pdl,
     )
 
 
@@ -290,7 +291,7 @@ def _transpose_launch(layout: Layout, starts: Starts) -> Launch:
 @plan_cache
 def _smoothing_launches(layout: Layout, starts: Starts) -> tuple[Launch, Launch, int]:
     """For the sums of squares and for the factors, and the size of the partial sums between them."""
-    _, rows, dim, _ = layout
+    device, rows, dim, _ = layout
     tile, block = _configs.squares_tile(), 32
     down, across = ceil_div(rows, tile.rows), ceil_div(dim, tile.columns)
     finish = Launch(
@@ -303,6 +304,7 @@ def _smoothing_launches(layout: Layout, starts: Starts) -> tuple[Launch, Launch,
         BLOCK_D=tile.columns,
         BLOCK_F=block,
         LEAST=LEAST_SMOOTHING,
+        PDL=target_of(device).has_pdl,
     )
     sizes: dict[str, Any] = {"ROWS": rows, "DIM": dim, "SECOND": starts[0], "THIRD": starts[1]}
     add_squares = _tiled("quantize._kernels_smoothing:square_sums", layout, tile, **sizes)
@@ -331,7 +333,6 @@ def _columns_plan(layout: Layout, itemsize: int) -> tuple[Launch, int] | None:
         ahead=ceil_div(_configs.PREFETCH_BYTES, rows * tile.columns * itemsize),
         MOST_POLLS=_configs.MOST_POLLS,
         COUNTER_STRIDE=_COUNTER_STRIDE,
-        PDL=True,
     )
     return launch, ceil_div(width, tile.columns) * _COUNTER_STRIDE
 
@@ -342,7 +343,7 @@ def _dequantize_launch(layout: Layout) -> Launch:
 
 
 def _tiled(kernel: str, layout: Layout, tile: _configs.Tile, row_align: int = 1, **arguments: Any) -> Launch:
-    _, rows, width, stride = layout
+    device, rows, width, stride = layout
     align = common_alignment(width, stride)
     return Launch(
         kernel,
@@ -357,5 +358,6 @@ def _tiled(kernel: str, layout: Layout, tile: _configs.Tile, row_align: int = 1,
         BLOCK_R=tile.rows,
         BLOCK_D=tile.columns,
         STEPS=tile.steps,
+        PDL=target_of(device).has_pdl,
         **arguments,
     )

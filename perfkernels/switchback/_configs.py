@@ -5,6 +5,7 @@ from typing import NamedTuple
 from perfkernels._runtime.target import Feature, table
 
 WARPGROUP_ROWS = 64
+_HOPPER_FEATURES = Feature.TMA | Feature.WGMMA | Feature.PDL
 HOPPER_KERNEL = "_kernels_hopper:int8_matmul_hopper"
 
 
@@ -35,12 +36,12 @@ def _wgmma_tile(columns: int, out_bytes: int, column_vectors: int) -> Tile | Non
 
 
 matmul_tile = table(
-    {Feature.TMA | Feature.WGMMA: _wgmma_tile},
+    {_HOPPER_FEATURES: _wgmma_tile},
     default=lambda *_: Tile("_kernels:int8_matmul", 128, 128, 64, stages=4),
 )
 gradient_tile = table(
     {
-        Feature.TMA | Feature.WGMMA: lambda: Tile(
+        _HOPPER_FEATURES: lambda: Tile(
             "_kernels_gradient_hopper:int8_matmul_transposed_hopper", 128, 256, 128, stages=4, persistent=True
         )
     },

@@ -7,6 +7,7 @@ registers: it is described as pairs of codes, which `ldmatrix` can transpose, an
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+from triton.language.extra.cuda import gdc_wait
 
 from perfkernels._device.hopper import barrier, tma_load
 from perfkernels._device.ring import (
@@ -81,7 +82,7 @@ def _consume(pipeline, schedule, outputs, HALF: gl.constexpr, GROUP: gl.constexp
 def int8_matmul_transposed_hopper(
     a_desc, b_desc, out_ptr, state_ptr, work_items: gl.int32, tokens: gl.int32, split_tokens: gl.int32,
     ROWS: gl.constexpr, COLUMNS: gl.constexpr, TRANSPOSE: gl.constexpr, GROUP: gl.constexpr,
-    STAGES: gl.constexpr,
+    STAGES: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     """One program stays on its SM and owns every n-th work item: a tile of 128 × 256, for a split of tokens.
 
@@ -90,6 +91,7 @@ def int8_matmul_transposed_hopper(
     a_stages = gl.allocate_shared_memory(gl.int16, [STAGES * 2, 128, 32], a_desc.layout)
     b_stages = gl.allocate_shared_memory(gl.int8, [STAGES, 256, 128], b_desc.layout)
     pipeline = (a_stages, b_stages, make_ring(STAGES, 2))
+    gdc_wait()
     schedule = (work_items, tokens, split_tokens, ROWS, COLUMNS)
     gl.warp_specialize(
         [

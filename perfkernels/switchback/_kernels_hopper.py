@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from triton.language.extra.cuda import gdc_wait
 
 from perfkernels._device.hopper import column_slices, tma_load, tma_store
 from perfkernels._device.ring import (
@@ -126,7 +127,7 @@ def int8_matmul_hopper(
     a_desc, w_desc, out_desc, state_x_ptr, state_w_ptr, bias_ptr,
     rows: gl.int32, columns: gl.int32, steps: gl.int32,
     STATE_PER_COLUMN: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr, BUFFERS: gl.constexpr,
-    BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr,
+    BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     """One program stays on its SM and owns every n-th tile of the output.
 
@@ -138,6 +139,7 @@ def int8_matmul_hopper(
     w_stages = gl.allocate_shared_memory(gl.int8, [STAGES, BLOCK_N, BLOCK_K], w_desc.layout)
     staging = gl.allocate_shared_memory(out_desc.dtype, [CONSUMERS * BUFFERS, ROWS, SLICE], out_desc.layout)
     pipeline = (a_stages, w_stages, make_ring(STAGES, CONSUMERS))
+    gdc_wait()
 
     HAS_BIAS: gl.constexpr = bias_ptr is not None
     schedule = (gl.cdiv(rows, BLOCK_M), gl.cdiv(columns, BLOCK_N), steps)

@@ -98,6 +98,7 @@ def _plan_transposed(
         BLOCK_M=tile.rows,
         BLOCK_N=tile.columns,
         BLOCK_K=tile.depth,
+        PDL=target.has_pdl,
     )
     return launch, splits
 
@@ -150,4 +151,5 @@ def _plan(
         BLOCK_M=tile.rows,
         BLOCK_N=tile.columns,
         BLOCK_K=tile.depth,
+        PDL=target.has_pdl,
     )
