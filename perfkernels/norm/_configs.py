@@ -47,15 +47,24 @@ _HOPPER_NORM_BACKWARD = {
     4096: Tile(1, 4096, 4, 4, 1),
     8192: Tile(1, 8192, 8, 3, 1),
 }
+# LayerNorm's programs all share one weight and one bias, and it gains from other tiles at these widths.
+_HOPPER_AFFINE_FORWARD = _HOPPER_NORM_FORWARD | {1024: Tile(2, 1024, 4), 2048: Tile(1, 2048, 2)}
+_HOPPER_AFFINE_BACKWARD = _HOPPER_NORM_BACKWARD | {
+    768: _HOPPER_NORM_BACKWARD[1024],
+    1024: Tile(2, 1024, 2, 3, 4),
+    2048: Tile(2, 2048, 4, 3, 2),
+}
 
 
-def _hopper_forward_tile(dim: int, norm: bool) -> Tile | None:
-    whole_rows = for_width(_HOPPER_NORM_FORWARD, dim) if norm else None
+def _hopper_forward_tile(dim: int, norm: bool, affine: bool) -> Tile | None:
+    tiles = _HOPPER_AFFINE_FORWARD if affine else _HOPPER_NORM_FORWARD
+    whole_rows = for_width(tiles, dim) if norm else None
     return (whole_rows or Tile(32, 128, 8)) if dim > 128 else None
 
 
-def _hopper_backward_tile(dim: int, norm: bool) -> Tile | None:
-    whole_rows = for_width(_HOPPER_NORM_BACKWARD, dim) if norm or dim <= 512 else None
+def _hopper_backward_tile(dim: int, norm: bool, affine: bool) -> Tile | None:
+    tiles = _HOPPER_AFFINE_BACKWARD if affine else _HOPPER_NORM_BACKWARD
+    whole_rows = for_width(tiles, dim) if norm or dim <= 512 else None
     return (whole_rows or Tile(4, 1024, 4, stages=4, programs_per_sm=2)) if dim > 128 else None
 
 
@@ -69,7 +78,7 @@ def partials_height(parts: int) -> int:
     return PARTIALS_HEIGHTS[(parts > 8) + (parts > 64)]
 
 
-def _portable_tile(dim: int, norm: bool) -> Tile:
+def _portable_tile(dim: int, norm: bool, _affine: bool) -> Tile:
     columns = next_power_of_2(dim)
     if not norm or dim > WIDEST_ROW:
         columns = min(columns, 256)

@@ -32,8 +32,8 @@ def _locate(DIM: tl.constexpr, BLOCK_D: tl.constexpr):
 
 
 @triton.jit
-def _load(pointer, row_offset, columns, mask, ALIGN: tl.constexpr):
-    return tl.load(pointer + row_offset * ALIGN + columns, mask, 0.0).to(tl.float32)
+def _load(pointer, row_offset, columns, mask, ALIGN: tl.constexpr, CACHE: tl.constexpr = ""):
+    return tl.load(pointer + row_offset * ALIGN + columns, mask, 0.0, cache_modifier=CACHE).to(tl.float32)
 
 
 @triton.jit
@@ -66,7 +66,8 @@ def modulate_forward(
     token = (group - batch * chunks).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     row = batch * tokens + token
     inside = (token < tokens) & (columns < DIM)
-    x = _load(x_ptr, batch * x_batch + token * x_token, columns, inside, ALIGN)
+    # Whole rows bypass the L1 cache, which then keeps the gain and the shift.
+    x = _load(x_ptr, batch * x_batch + token * x_token, columns, inside, ALIGN, ".cg" if NORM else "")
     if SCALE_PER_TOKEN:
         gain = _load_gain(
             scale_ptr, batch * scale_batch + token * scale_token, columns, inside, ALIGN, AFFINE
@@ -85,9 +86,6 @@ def modulate_forward(
             mean = tl.sum(x, 1, keep_dims=True) / DIM
             x = tl.where(columns < DIM, x - mean, 0.0)
             rstd = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
-            if stats_ptr is not None:
-                tl.store(stats_ptr + 2 * row, mean, token < tokens)
-                tl.store(stats_ptr + 2 * row + 1, rstd, token < tokens)
         else:
             x -= tl.load(stats_ptr + 2 * row, token < tokens)
             rstd = tl.load(stats_ptr + 2 * row + 1, token < tokens)
@@ -106,6 +104,10 @@ def modulate_forward(
         )
         tl.store(y_ptr + targets, fast_codes(y, absmax), (token < tokens) & (columns < WIDTH))
         tl.store(state_ptr + row, absmax, token < tokens)
+    # Last, so that y does not wait for these narrow stores.
+    if NORM and BLOCK_D >= DIM and stats_ptr is not None:
+        tl.store(stats_ptr + 2 * row, mean, token < tokens)
+        tl.store(stats_ptr + 2 * row + 1, rstd, token < tokens)
 
 
 @triton.jit
@@ -167,7 +169,8 @@ def modulate_backward(
 
     tiles = tl.cdiv(tokens, BLOCK_T).to(tl.int32)
     for tile in tl.range(chunk, tiles, chunks, num_stages=STAGES):
-        token = tl.cast(tile, tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+        # Last tile first: the kernel before this one has left its last rows in the L2 cache.
+        token = tl.cast(tiles - 1 - tile, tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
         row = batch * tokens + token
         inside = (token < tokens) & (columns < DIM)
         x = _load(x_ptr, batch * x_batch + token * x_token, columns, inside, ALIGN)

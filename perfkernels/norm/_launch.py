@@ -168,7 +168,7 @@ def _forward_launches(
     """The main launch, and one before it for the stats of rows that are wider than a tile."""
     shared = _shared_arguments(dim, affine, x=x, scale=scale, shift=shift)
     shared["eps"] = eps or 0.0
-    tile = _configs.forward_tile(target_of(device), dim, eps is not None)
+    tile = _configs.forward_tile(target_of(device), dim, eps is not None, affine)
     chunks = ceil_div(x.tokens, tile.tokens)
     multiplier, exponent = reciprocal(chunks)
     launch = Launch(
@@ -203,7 +203,7 @@ def _backward_launches(
     target = target_of(device)
     shared = _shared_arguments(dim, affine, x=x, scale=scale, dy=dy)
     shared["PDL"] = target.has_pdl
-    tile = _configs.backward_tile(target, dim, norm)
+    tile = _configs.backward_tile(target, dim, norm, affine)
     column_tiles, tiles = ceil_div(dim, tile.columns), ceil_div(x.tokens, tile.tokens)
     # Rounded down, so that all programs run at once and none is left for a second wave.
     chunks = max(target.multiprocessors * tile.programs_per_sm // (x.batch * column_tiles), 1)
