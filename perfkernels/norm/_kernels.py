@@ -32,8 +32,8 @@ def _locate(DIM: tl.constexpr, BLOCK_D: tl.constexpr):
 
 
 @triton.jit
-def _load(pointer, row_offset, columns, mask, ALIGN: tl.constexpr, CACHE: tl.constexpr = ""):
-    return tl.load(pointer + row_offset * ALIGN + columns, mask, 0.0, cache_modifier=CACHE).to(tl.float32)
+def _load(pointer, row_offset, columns, mask, ALIGN: tl.constexpr):
+    return tl.load(pointer + row_offset * ALIGN + columns, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -66,8 +66,9 @@ def modulate_forward(
     token = (group - batch * chunks).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     row = batch * tokens + token
     inside = (token < tokens) & (columns < DIM)
+    sources = x_ptr + (batch * x_batch + token * x_token) * ALIGN + columns
     # Whole rows bypass the L1 cache, which then keeps the gain and the shift.
-    x = _load(x_ptr, batch * x_batch + token * x_token, columns, inside, ALIGN, ".cg" if NORM else "")
+    x = tl.load(sources, inside, 0.0, cache_modifier=".cg" if NORM else "").to(tl.float32)
     if SCALE_PER_TOKEN:
         gain = _load_gain(
             scale_ptr, batch * scale_batch + token * scale_token, columns, inside, ALIGN, AFFINE
