@@ -6,7 +6,7 @@ from perftrack.errors import PerftrackError
 from perftrack.files import write_atomic
 from perftrack.project.project import Project
 from perftrack.store.results import load, result_paths
-from scripts.performance import tables
+from scripts.performance import runs, tables
 
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -27,7 +27,7 @@ def main() -> int:
     found = [stored for stored in found if not stored.machine.startswith("cpu-")]
     if len(found) != 1:
         raise PerftrackError(f"{commit[:8]} has {len(found)} sets of GPU results, and the tables need one.")
-    blocks = {"provenance": tables.provenance(found[0], commit)}
+    blocks = {"provenance": tables.provenance(found[0], commit)} | runs.tables_of(project.results_dir)
     for table in (tables.headlines, tables.targets, tables.losses, tables.timer, tables.measurements):
         blocks[table.__name__] = table(found[0])
     for path in paths:

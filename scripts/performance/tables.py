@@ -3,13 +3,14 @@
 import math
 import re
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 
 from perftrack.errors import PerftrackError
 from perftrack.judge.speedups import speedup
 from perftrack.store.results import Result
 from perftrack.store.sidefile import Series
 from perftrack.text import quantity
+from scripts.performance.markdown import percent, table
 from scripts.performance.targets import (
     FLOOR,
     INT8_LAYERS,
@@ -48,7 +49,7 @@ def headlines(stored: Result) -> str:
                 chosen.append(target._replace(rival="fp8"))
     model = next(iter(stored.details.runs.values())).identity.model
     headings = [f"On an {model}", "Ours is", "Against", "Shapes", "Speed", "Our error", "Its error"]
-    return _table(headings, map(row, chosen), 4)
+    return table(headings, map(row, chosen), 4)
 
 
 def targets(stored: Result) -> str:
@@ -67,7 +68,7 @@ def targets(stored: Result) -> str:
         return [target.label, _rivals(stored, target), shapes, f"{target.must}×", f"{target.aim}×", *cells]
 
     headings = ["Target", "Against", "Shapes", "Must", "Aim", "Measured", "The aim is", "Strongest peer"]
-    return _table(headings, map(row, TARGETS), 6)
+    return table(headings, map(row, TARGETS), 6)
 
 
 def losses(stored: Result) -> str:
@@ -79,7 +80,7 @@ def losses(stored: Result) -> str:
             if (found := speedup(value, series.beside_peers, series.peers[peer])) < 1 / 1.02:
                 times = (quantity(seconds, "seconds") for seconds in (ours, series.peers[peer]))
                 rows.append([_call(name), peer, *times, f"{found:.2f}×"])
-    return _table(["Call", "Strongest peer", "Ours", "The peer's", "Speed"], rows, 3)
+    return table(["Call", "Strongest peer", "Ours", "The peer's", "Speed"], rows, 3)
 
 
 def timer(stored: Result) -> str:
@@ -94,7 +95,7 @@ def timer(stored: Result) -> str:
         for group, found in gaps.items()
         if found
     )
-    return _table(["Launches in the call", "Timings", "Median", "Least", "Most"], rows, 4)
+    return table(["Launches in the call", "Timings", "Median", "Least", "Most"], rows, 4)
 
 
 def measurements(stored: Result) -> str:
@@ -114,7 +115,7 @@ def measurements(stored: Result) -> str:
                     quantity(peak, "bytes"),
                 ]
             )
-    return _table(["Call", "Ours", "Peers", "Floor", "Other limits", "Our peak"], rows, 0)
+    return table(["Call", "Ours", "Peers", "Floor", "Other limits", "Our peak"], rows, 0)
 
 
 def ratio(stored: Result, target: Target) -> float | None:
@@ -148,7 +149,7 @@ def _rivals(stored: Result, target: Target) -> str:
     """The strongest peer can differ between shapes. An int8 layer's rival is named with its precision."""
     found = [stored.details.series[name] for name in _series_of(stored, target)]
     names = dict.fromkeys(_rival_name(series, target.rival) for series in found) or [target.rival]
-    precision = " in fp16" * (target.benchmark.startswith(INT8_LAYERS) and target.rival != "default")
+    precision = " in fp16" * target.benchmark.startswith(INT8_LAYERS)
     return ", or ".join(RIVALS[name] for name in names) + precision
 
 
@@ -162,7 +163,7 @@ def _errors(stored: Result, target: Target) -> list[str]:
         ours.append(stored.values[error] or 0.0)
         rival = _rival_name(stored.details.series[name], target.rival)
         theirs.append(stored.details.series[error].peers[rival])
-    return [f"{100 * max(errors):#.2g}%" for errors in (ours, theirs)]
+    return [percent(max(errors)) for errors in (ours, theirs)]
 
 
 def _series_of(stored: Result, target: Target) -> Iterator[str]:
@@ -194,14 +195,3 @@ def _rival(series: Series, name: str) -> float | None:
 
 def _listed(seconds: dict[str, float]) -> str:
     return ", ".join(f"{name} {quantity(value, 'seconds')}" for name, value in seconds.items()) or "–"
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: int) -> str:
-    """The last `numeric` columns are set to the right."""
-
-    def lines() -> Iterator[str]:
-        yield f"| {' | '.join(headings)} |"
-        yield "|" + "---|" * (len(headings) - numeric) + "--:|" * numeric
-        yield from (f"| {' | '.join(row)} |" for row in rows)
-
-    return "\n".join(lines())

@@ -1,4 +1,4 @@
-"""What each kernel has to reach, as a rival's value over ours: for several shapes, the geometric mean."""
+"""What kernels and models have to reach, as a rival's value over ours: over shapes, the geometric mean."""
 
 from typing import NamedTuple
 
@@ -20,13 +20,26 @@ class Target(NamedTuple):
     """Whether the README has it too, against its strongest peer."""
 
 
+class Model(NamedTuple):
+    label: str
+    work: str
+    row: dict[str, object]
+    """The fields that tell its record from the others of `perftrack bench models`."""
+    must: float = 0.0
+    aim: float = 0.0
+    headline: str = ""
+    """Its name in the README, if it is there."""
+
+
+def _row(benchmark: str, mode: str, **sizes: int) -> dict[str, object]:
+    return {"benchmark": benchmark, "mode": mode, **sizes}
+
+
 _LARGEST, _LARGE = "batch=32 ", "=32768 "
 _WIDTHS = "tokens=32768 dim=(1024|2048)"
 _MLP, _BLOCK = f"{_WIDTHS} mem_efficient=False", f"{_WIDTHS} heads=8$"
 _MODULATE, _NORM = "modulate.Modulate.time", "modulate.LayerNormModulate.time"
 _LITE, _MHA = "linear_attention.LiteMLA", "mha.CompositeMHA.time"
-_EQUAL, _ANY_ORDER = "softmax_attention.EqualLengths", "softmax_attention.AnyOrder"
-_MANY_HEADS = "heads=1[26] "
 
 # fmt: off
 TARGETS = (
@@ -38,8 +51,6 @@ TARGETS = (
     Target("Int8 matmul", "switchback.MatmulRowwise.time_forward", _LARGE, "cublas", 1.6, 1.85, True),
     Target("`SwitchBackLinear` step", "switchback.Linear.time_step", "=32768 .*=global", "eager", 1.2, 1.35,
            True),
-    Target("The same with `rotate=True`", "switchback.Linear.time_step", "=rotate$", "default", 0.952, 1.0),
-    Target("The same with the 8-bit gradient", "switchback.Linear.time_step", "=8-bit", "eager", 1.55, 1.75),
     Target("`quantize_rowwise`", "quantize.QuantizeRowwise.time_forward", _LARGE, "copy_of_input", 1.25,
            1.33),
     Target("`quantize_columnwise_and_transpose`", "quantize.QuantizeColumnwiseTranspose.time_forward",
@@ -55,9 +66,30 @@ TARGETS = (
     Target("`LiteMLA` step peak", f"{_LITE}.peakmem_step", "batch=16 ", "compiled", 1.3, 2.0),
     Target("`CompositeMHA`, wall time", f"{_MHA}_wall_forward", "", "torch", 1.3, 2.0, True),
     Target("`CompositeMHA`", f"{_MHA}_forward", "width=1024 heads=(4|16|32) ", "varlen", 1.1, 1.3, True),
-    Target("`ragged_attention` forward", f"{_EQUAL}.time_forward", _MANY_HEADS, "cudnn", 0.97, 1.1),
-    Target("Its step, with `deterministic=False`", f"{_ANY_ORDER}.time_step", _MANY_HEADS, "cudnn", 0.95,
-           1.1),
+)
+MODELS = (
+    Model("ViT-H/14, 8 blocks", "Training, batch 128", _row("ViT", "step", width=1280, batch=128), 1.3, 1.5,
+          "ViT-H training"),
+    Model("The same", "Training, batch 32", _row("ViT", "step", width=1280, batch=32), 1.0, 1.25),
+    Model("DiT-XL/2, 8 blocks", "Training, 128 latents of 32²", _row("DiT", "step", side=32), 1.2, 1.4,
+          "DiT-XL training"),
+    Model("BERT-large, 8 layers", "Training, 64 × 512, half of it padding", _row("Bert", "step", width=1024),
+          1.9, 2.4, "BERT-large training, on a batch that is half padding"),
+    Model("The same", "Inference, the same batch", _row("Bert", "forward", width=1024), 2.0, 2.7,
+          "BERT-large inference, likewise"),
+    Model("Sana 1.6B, 6 blocks", "Inference, 16 latents of 32²",
+          _row("Sana", "forward", width=2240, batch=16), 1.45, 1.75, "Sana inference"),
+    Model("The same", "Inference, 2 latents", _row("Sana", "forward", width=2240, batch=2), 1.0, 1.25),
+    Model("Llama 3 8B, 2 layers", "Training, 8 × 2048", _row("Llama", "step", width=4096), 1.0, 1.15,
+          "Llama 8B training"),
+)
+OTHER_MODELS = (
+    Model("ViT, `width=1024`", "Training, batch 128", _row("ViT", "step", width=1024)),
+    Model("DiT-XL/2, `side=64`", "Training, 32 latents of 64²", _row("DiT", "step", side=64)),
+    Model("BERT, `width=768`", "Training", _row("Bert", "step", width=768)),
+    Model("The same", "Inference", _row("Bert", "forward", width=768)),
+    Model("Sana, `width=1120`", "Inference, 16 latents", _row("Sana", "forward", width=1120)),
+    Model("Llama, `width=2048`", "Training", _row("Llama", "step", width=2048)),
 )
 # fmt: on
 
@@ -67,7 +99,6 @@ INT8_LAYERS = ("switchback.Linear.", "blocks.")
 
 RIVALS = {
     FLOOR: "a copy of the same bytes",
-    "default": "the default recipe",
     "eager": "eager torch",
     "compiled": "`torch.compile`",
     "cublas": "fp16 cuBLAS",
