@@ -85,7 +85,7 @@ MODELS = (
 )
 OTHER_MODELS = (
     Model("ViT, `width=1024`", "Training, batch 128", _row("ViT", "step", width=1024)),
-    Model("DiT-XL/2, `side=64`", "Training, 32 latents of 64²", _row("DiT", "step", side=64)),
+    Model("DiT-XL/2, `side=64 batch=32`", "Training, 32 latents of 64²", _row("DiT", "step", side=64)),
     Model("BERT, `width=768`", "Training", _row("Bert", "step", width=768)),
     Model("The same", "Inference", _row("Bert", "forward", width=768)),
     Model("Sana, `width=1120`", "Inference, 16 latents", _row("Sana", "forward", width=1120)),
