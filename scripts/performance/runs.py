@@ -9,7 +9,17 @@ from typing import Any
 from perftrack.errors import PerftrackError
 from perftrack.text import quantity
 from scripts.performance.markdown import percent, table
-from scripts.performance.targets import MODELS, OTHER_MODELS, RIVALS, Model
+from scripts.performance.targets import (
+    ATTENTION_FORWARD,
+    ATTENTION_STEP,
+    EIGHT_BIT_STEP,
+    MODELS,
+    OTHER_MODELS,
+    RIVALS,
+    ROTATION_TIME,
+    Goal,
+    Model,
+)
 
 Record = Mapping[str, Any]
 _MODEL_PEERS = ("eager", "compiled", "fp8", "liger")
@@ -99,7 +109,7 @@ def recipes(records: Sequence[Record]) -> str:
     ]
     cost, speed = 1 / _mean(rotated, "default"), _mean(eight_bit, "eager")
     rows.append(["Geometric mean", "", "", "", f"{cost:.3f}×", "", f"{speed:.2f}×"])
-    rows.append(["Must; aim", "", "", "", "1.05×; 1.0×", "", "1.55×; 1.75×"])
+    rows.append(["Must; aim", "", "", "", _goal(ROTATION_TIME), "", _goal(EIGHT_BIT_STEP)])
     rotation = ["`rotate=True`", "Its time over the default's"]
     gradient = ['`weight_gradient="8-bit"`', "Its speed against eager"]
     return table(["Widths", "Eager fp16", "Default", *rotation, *gradient], rows, 6)
@@ -116,7 +126,7 @@ def attention(records: Sequence[Record]) -> str:
         rows.append([sizes + ", causal" * row[0].get("causal", False), *cells])
     for label, peer in (("Geometric mean", "cudnn"), ("The same against FlashAttention-2", "flash")):
         rows.append([label, *(f"{_mean(column, peer):.2f}×" for column in columns)])
-    rows.append(["Must; aim", "0.97×; 1.1×", "", "0.95×; 1.1×"])
+    rows.append(["Must; aim", _goal(ATTENTION_FORWARD), "", _goal(ATTENTION_STEP)])
     return table(["Batch, length, heads, head size", "Forward", "Step", "`deterministic=False`"], rows, 3)
 
 
@@ -148,6 +158,10 @@ def _peer_name(peer: str) -> str:
 
 def _mean(records: Sequence[Record], peer: str) -> float:
     return geometric_mean(record[f"speedup_over_{peer}"] for record in records)
+
+
+def _goal(goal: Goal) -> str:
+    return f"{goal.must}×; {goal.aim}×"
 
 
 def _ms(milliseconds: float | None) -> str:

@@ -20,6 +20,11 @@ class Target(NamedTuple):
     """Whether the README has it too, against its strongest peer."""
 
 
+class Goal(NamedTuple):
+    must: float
+    aim: float
+
+
 class Model(NamedTuple):
     label: str
     work: str
@@ -92,6 +97,12 @@ OTHER_MODELS = (
     Model("Llama, `width=2048`", "Training", _row("Llama", "step", width=2048)),
 )
 # fmt: on
+ROTATION_TIME = Goal(1.05, 1.0)
+"""Ours over the default recipe's, so lower is better."""
+EIGHT_BIT_STEP = Goal(1.55, 1.75)
+"""Against eager torch."""
+ATTENTION_FORWARD, ATTENTION_STEP = Goal(0.97, 1.1), Goal(0.95, 1.1)
+"""Against cuDNN. The step is the one with `deterministic=False`."""
 
 INT8_MATMULS = ("switchback.Matmul",)
 INT8_LAYERS = ("switchback.Linear.", "blocks.")
