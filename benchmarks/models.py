@@ -16,6 +16,11 @@ from perftrack import ModelBenchmark, Shape, require
 class _Accelerated(ModelBenchmark):
     version = "1"
 
+    def setup(self, shape: Shape) -> None:
+        if shape.small and self.device.type == "cuda":
+            raise NotImplementedError("this shape is for a CPU")
+        super().setup(shape)
+
     def optimize(self, model: nn.Module, weight_gradient: str = "16-bit") -> None:
         require("perfkernels", "accelerate")(model, weight_gradient=weight_gradient, verbose=False)
 

@@ -66,21 +66,27 @@ class CommitRun:
         self._beside_peers: dict[str, float | None] = {}
         ours = isinstance(env, PerftrackEnvironment)
         self._peer_worker = env.worker() if ours else Worker(None, env.env_vars)
-        # Wall time gets a process of its own, which the profiler has never touched.
-        self._warm = {}
-        if ours and options.get("launch_method") in (None, "auto"):
-            self._warm = {wall: WarmSpawner(env, self._benchmark_dir) for wall in (False, True)}
+        is_warm = ours and options.get("launch_method") in (None, "auto")
+        self._warm = WarmSpawner(env, self._benchmark_dir) if is_warm else None
 
     def close(self) -> None:
-        for process in (self._peer_worker, *self._warm.values()):
-            process.close()
+        self._peer_worker.close()
+        if self._warm:
+            self._warm.close()
+
+    def in_order(self) -> list[Any]:
+        """The benchmarks in parts. Wall times come first, since the profiler slows all later launches."""
+        walls = {name for name, entry in self.benchmarks.items() if entry.get("wall")}
+        if not walls or len(walls) == len(self.benchmarks):
+            return [self.benchmarks]
+        return [self.benchmarks.filter_out(others) for others in (self.benchmarks.keys() - walls, walls)]
 
     def run_series(
         self, benchmark: Entry, spawner: Any, index: int, extra_params: Any, **options: Any
     ) -> Any:
         series = Benchmark(benchmark).series[index]
         if series.benchmark.on_device:
-            spawner = self._warm.get(benchmark["wall"], spawner)
+            spawner = self._warm or spawner
         with tempfile.NamedTemporaryFile("r") as details_file:
             if self._path:
                 extra_params = {**extra_params, "perftrack_details": details_file.name}

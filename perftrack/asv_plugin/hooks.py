@@ -164,7 +164,8 @@ def measuring_in(session: Session) -> Iterator[list[bool]]:
             contextlib.closing(commit),
             replaced(runner, _run_benchmark_single_param=commit.run_series),
         ):
-            runner.run_benchmarks(commit.benchmarks, env, results=results, **settings)
+            for part in commit.in_order():
+                runner.run_benchmarks(part, env, results=results, **settings)
         commit.note_unstarted()
         saved.append(results.earlier is not None)
         session.log_time_left()

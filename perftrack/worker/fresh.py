@@ -1,7 +1,9 @@
 """Gives each series the state of a fresh process, or else asks for a fresh process."""
 
 import contextlib
+import gc
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +13,8 @@ from perftrack.suite.benchmark import require
 from perftrack.worker import isolation
 from perftrack.worker.bindings import Bindings
 from perftrack.worker.serve import StaleProcessError
+
+_MODULES_OF_A_LIBRARY = 100
 
 
 def import_packages(packages: tuple[str, ...]) -> None:
@@ -62,6 +66,7 @@ class FreshState:
         if owner not in self._loaded:
             self._load(benchmark_dir, owner, load)
         stuck: list[str] = ["the compilers' caches"] if alone else []
+        modules = len(sys.modules)
         try:
             with clean_slate(self._switches, stuck), isolation.around_imports(self._late_import):
                 yield
@@ -69,6 +74,8 @@ class FreshState:
             if change := next(iter(stuck), None) or self._changed_binding():
                 self._stale = f"{owner} changed {change}"
             self._bindings.watch_new_modules()
+        if len(sys.modules) > modules + _MODULES_OF_A_LIBRARY:
+            gc.freeze()  # or every later series would spend a quarter of a second on the library's objects
 
     def _load(self, benchmark_dir: str, owner: str, load: Callable[[], object]) -> None:
         if not self._loaded:

@@ -291,7 +291,9 @@ def test_a_model_is_tracked_explained_and_benched(tmp_path):
     toy.commit()
     toy.write("toy/__init__.py", SLOWER)
     head = toy.commit()
-    assert "in a new process" not in toy.asv("run", "ALL", "--show-stderr")
+    log = toy.asv("run", "ALL", "--show-stderr")
+    assert "in a new process" not in log
+    assert log.index("Encoder.time_wall_step") < log.index("Encoder.peakmem_step")
 
     suite = json.loads((toy.path / "results/benchmarks.json").read_text())
     assert suite["suite.Encoder.time_step"]["subject"] == "model"
