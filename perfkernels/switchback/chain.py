@@ -24,7 +24,7 @@ _BIAS, _WEIGHTS = 3, slice(6, 9)
 _SAVED = TENSORS + 6
 # A backward that is one replay holds all its saved tensors to the end. On a gradient with more values than
 # this, the host keeps ahead of the device without that.
-_MOST_REPLAYED_VALUES = 2**24
+_MOST_REPLAYED_VALUES = 3 * 2**23
 
 
 class Stage(NamedTuple):
