@@ -124,3 +124,4 @@ CLASSES: dict[str, Family | Stack] = {
         _sana, _bind, _ARGUMENTS | {"height", "width"}, _examples, _refusal, gains_early=True
     ),
 }
+PATCHES = {"PatchEmbed": "proj"}

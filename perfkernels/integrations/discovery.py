@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from perfkernels.integrations import diffusers_blocks, timm_blocks, torch_blocks, transformers_blocks
-from perfkernels.models.libraries import FAMILIES
+from perfkernels.models.libraries import FAMILIES, PATCH_EMBEDDINGS
 
 # Each adapter registers itself when it is imported, and needs only the library's module that is named here.
 _ADAPTERS = {
@@ -25,6 +25,8 @@ def register_with_libraries() -> None:
     # These name their library's classes, and import none of it.
     for blocks in (diffusers_blocks, timm_blocks, torch_blocks, transformers_blocks):
         FAMILIES.update({(blocks.PACKAGE, name): found for name, found in blocks.CLASSES.items()})
+    for blocks in (diffusers_blocks, timm_blocks, transformers_blocks):
+        PATCH_EMBEDDINGS.update({(blocks.PACKAGE, name): conv for name, conv in blocks.PATCHES.items()})
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
     for name in _ADAPTERS:

@@ -50,3 +50,4 @@ def _examples(block: Any, x: Tensor) -> list[dict[str, Any]]:
 CLASSES: dict[str, Family | Stack] = {
     "Block": Family(_describe, _bind, frozenset({"x", "attn_mask", "is_causal"}), _examples, input="x")
 }
+PATCHES = {"PatchEmbed": "proj"}

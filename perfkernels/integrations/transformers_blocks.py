@@ -230,3 +230,7 @@ CLASSES: dict[str, Description] = {
         ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm"), RmsNorm(lambda norm: norm.variance_epsilon)
     ),
 }
+PATCHES = {
+    **dict.fromkeys(("ViTPatchEmbeddings", "Dinov2PatchEmbeddings"), "projection"),
+    **dict.fromkeys(("CLIPVisionEmbeddings", "SiglipVisionEmbeddings"), "patch_embedding"),
+}

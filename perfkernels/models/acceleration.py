@@ -12,7 +12,8 @@ from perfkernels.models import fusing, selection, verification
 from perfkernels.models.changes import changing, check_model
 from perfkernels.models.conversion import MIN_FEATURES, Conversion, convert_layers, experts_in
 from perfkernels.models.forms import Description, Family, RmsNorm, Stack
-from perfkernels.models.libraries import INT8_CLASSES
+from perfkernels.models.libraries import INT8_CLASSES, PATCH_EMBEDDINGS
+from perfkernels.models.patches import fuse_patches
 from perfkernels.models.selection import Filter
 from perfkernels.models.swapping import check_swap_back, is_converted, swap_back
 from perfkernels.nn.int8_layer import Int8Layer, Options
@@ -39,6 +40,8 @@ class Acceleration(Conversion):
     """The blocks, encoders and norms of a known family that keep their own code, with the reason for each."""
     norms: list[str] = field(default_factory=list)
     """The RMSNorms outside those blocks that run as one kernel."""
+    patches: list[str] = field(default_factory=list)
+    """The convolutions that embed an image's patches, and run as a matmul."""
 
     def __str__(self) -> str:
         first = f"perfkernels fused {len(self.fused)} of the model's blocks"
@@ -94,6 +97,7 @@ def accelerate(
 
     with changing(model):
         _fuse(model, report, is_wanted)
+        _fuse_patches(model, report, is_wanted)
         groups = {
             layer: group
             for name in report.fused
@@ -179,6 +183,19 @@ def _fuse(model: nn.Module, report: Acceleration, is_wanted: Callable[[str, nn.M
             gains_early = isinstance(description, Family) and description.gains_early
             fusing.fuse(module, FEWEST_VALUES // 4 if gains_early else FEWEST_VALUES)
             lists[type(description)].insert(0, name)
+
+
+def _fuse_patches(
+    model: nn.Module, report: Acceleration, is_wanted: Callable[[str, nn.Module], bool]
+) -> None:
+    """Only beside fused blocks, since another model's code may rely on the layout of the result."""
+    for name, module in model.named_modules():
+        child = PATCH_EMBEDDINGS.get(fusing.key_of(type(module)))
+        if child and isinstance(conv := getattr(module, child, None), nn.Conv2d):
+            fusing.unfuse(conv)
+            path = f"{name}.{child}"
+            if report.fused and is_wanted(path, conv) and fuse_patches(conv, FEWEST_VALUES):
+                report.patches.append(path)
 
 
 def _known_class(module: nn.Module) -> tuple[type, Description] | None:

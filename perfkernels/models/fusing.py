@@ -26,8 +26,13 @@ _LAYOUT, _FEWEST_VALUES = "fused_layout", "fewest_fused_values"
 _Forward = Callable[..., Any]
 
 
+def key_of(kind: type) -> tuple[str, str]:
+    """In the tables of `libraries`."""
+    return kind.__module__.partition(".")[0], kind.__name__
+
+
 def description_of(kind: type) -> Description | None:
-    return FAMILIES.get((kind.__module__.partition(".")[0], kind.__name__))
+    return FAMILIES.get(key_of(kind))
 
 
 def library_class(module: nn.Module) -> Any:
@@ -88,8 +93,13 @@ def _is_intact(block: nn.Module, family: Family, reads_parameters: bool = True) 
     return not (_obstacle_among(modules, reads_parameters) or family.refusal(block))
 
 
+def gains_on(module: nn.Module, values: int) -> bool:
+    """Whether it is fused, and this many values are enough for that form."""
+    return is_fused(module) and values >= getattr(module, _FEWEST_VALUES)
+
+
 def _is_small(module: nn.Module, x: Any) -> bool:
-    return not isinstance(x, torch.Tensor) or x.numel() < getattr(module, _FEWEST_VALUES, 0)
+    return not (isinstance(x, torch.Tensor) and gains_on(module, x.numel()))
 
 
 def layer_groups(block: nn.Module) -> list[tuple[nn.Module, ...]]:
@@ -135,7 +145,7 @@ def run_packed(encoder: nn.Module, stack: Stack, arguments: Arguments, forward: 
 def run_norm(norm: Any, description: RmsNorm, arguments: Arguments, _: _Forward) -> Any:
     """None if the norm must run itself, as where its weight would widen the result."""
     x = arguments.get(description.input)
-    if type(x) is not torch.Tensor or x.is_nested or not is_fused(norm) or _is_small(norm, x):
+    if type(x) is not torch.Tensor or x.is_nested or _is_small(norm, x):
         return None
     if not compat_libraries.has_plain_parameters(norm) or not (x.is_cuda or x.is_cpu):
         return None

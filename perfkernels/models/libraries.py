@@ -31,3 +31,6 @@ RECORDERS: list[Callable[[nn.Module], None]] = []
 
 FAMILIES: dict[tuple[str, str], Description] = {}
 """The blocks, encoders and norms that `accelerate` knows, by their package and the name of their class."""
+
+PATCH_EMBEDDINGS: dict[tuple[str, str], str] = {}
+"""Likewise, the modules that cut an image into tokens, each with the name of its convolution."""

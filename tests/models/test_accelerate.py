@@ -12,7 +12,7 @@ from torch import nn
 import perfkernels
 from perfkernels._runtime import backend, op, replay
 from perfkernels._runtime.recorder import record
-from perfkernels.models import acceleration, attention, execution, flow, fusing, inference, packing
+from perfkernels.models import acceleration, attention, execution, flow, fusing, inference, packing, patches
 from perfkernels.switchback import chain, passes
 from tests.kernels.support import COMPILE_BACKEND, DEVICE
 from tests.models.families import CASES, IS_TOKEN, NAMES, TOKENS, WIDTH, make, noise
@@ -205,7 +205,7 @@ def test_a_mask_that_is_more_than_padding_or_a_hook_on_a_block_keeps_the_padding
 
 
 def test_a_block_with_an_inner_hook_a_new_module_or_another_attention_runs_itself(fused_calls):
-    plain, fast = pair("vit", int8=False)
+    plain, fast = pair("vit", int8=False, exclude="patch_embeddings")
     fused_calls.clear()
     for model in (plain, fast):
         first, second = (module for module in model.modules() if type(module).__name__ == "ViTLayer")
@@ -277,6 +277,30 @@ def test_dense_attention_is_ours_where_that_beats_cudnn(name, tokens, trains, ke
     with mock.patch.multiple(attention, **spies), torch.set_grad_enabled(trains):
         assert distance(fast(x)[0], plain(x)[0]) < 0.03
     assert [name for name, spy in spies.items() if spy.called] == [kernel] * bool(kernel)
+
+
+@pytest.mark.parametrize("name", ["vit", "siglip", "dinov2", "dit", "sana", NAMES[-2]])
+def test_a_patch_embedding_writes_its_channels_last_until_it_is_restored(name):
+    plain = make(name)
+    (path,) = accelerate(fast := copy.deepcopy(plain), int8=False).patches
+    conv = fast.get_submodule(path)
+    x = noise(plain, 2, conv.in_channels, 9, 14)  # with pixels to spare
+    assert distance(conv(x), plain.get_submodule(path)(x)) <= TIGHT and conv(x).stride(1) == 1
+    assert distance(conv(x[0]), conv(x)[0]) <= TIGHT
+    assert not accelerate(fast, exclude=path).patches and type(conv) is nn.Conv2d
+    accelerate(fast)
+    perfkernels.restore(fast)
+    assert type(conv) is nn.Conv2d and vars(conv).keys() == vars(plain.get_submodule(path)).keys()
+
+
+def test_patches_of_any_size_are_embedded_and_other_convolutions_are_left():
+    conv = nn.Conv2d(3, 8, (2, 3), (2, 3), device=DEVICE)
+    x = noise(conv, 2, 3, 4, 6)
+    expected = conv(x)
+    assert patches.fuse_patches(conv, expected.numel())
+    assert distance(conv(x), expected) <= TIGHT and conv(x).stride(1) == 1 and conv(x[:1]).is_contiguous()
+    for options in ({"stride": 1}, {"padding": 1}, {"dilation": 2}, {"groups": 2}):
+        assert not patches.fuse_patches(nn.Conv2d(4, 4, 2, **{"stride": 2} | options), 1)
 
 
 def test_an_encoder_that_has_changed_keeps_its_padding(monkeypatch):
