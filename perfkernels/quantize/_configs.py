@@ -111,3 +111,12 @@ def copy_tile(transpose: bool) -> Tile:
 
 def squares_tile() -> Tile:
     return Tile(128, 64, 4)
+
+
+def transposed_tile() -> Tile:
+    """A thread holds a rotation's block of two columns."""
+    return Tile(128, 64, 4)
+
+
+MAXIMA_PROGRAMS_PER_SM = 4
+"""Of the first pass over such tiles. Every program of the second reads a maximum from each in its strip."""

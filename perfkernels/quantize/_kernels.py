@@ -247,19 +247,3 @@ def unrotate_tiles(
     x = hadamard(x.to(tl.float32)) * load_factors(smoothing_ptr, column, width, not INVERSE)
     targets = column * rows + row if TRANSPOSE else row * width + column
     tl.store(out_ptr + targets, x, (row < rows) & (column < width))
-
-
-@triton.jit(do_not_specialize=_SIZES)
-def transpose_stacked(
-    x_ptr, second_ptr, third_ptr, out_ptr, row_units: tl.int64, width_units: tl.int64, stride: tl.int64,
-    ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
-    SECOND: tl.constexpr, THIRD: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """One program reads one tile, and writes it once."""
-    if PDL:
-        gdc_wait()
-    rows, width = row_units * ROW_ALIGN, width_units * ALIGN
-    row, column = _tile(tl.program_id(0), width, BLOCK_R, BLOCK_D)
-    inside = (row < rows) & (column < width)
-    x = tl.load(row_starts(x_ptr, second_ptr, third_ptr, row, stride * ALIGN, SECOND, THIRD) + column, inside)
-    tl.store(out_ptr + (column * rows + row), x, inside)

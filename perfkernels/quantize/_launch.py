@@ -1,5 +1,6 @@
 """Allocates outputs and launches the quantizers. Every `x` here is a matrix that is not empty."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -103,7 +104,9 @@ def quantize_rows(
     inverse: bool = False,
     sums_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    x, smoothing, sums_dtype = _with_unit_stride(x), dense(smoothing), sums_dtype or torch.float32
+    if inverse and smoothing is not None and not sum_columns and x.stride(0) == 1 < x.stride(1):
+        return *quantize_transposed(x.t(), None, None, smoothing), None
+    x, smoothing, sums_dtype = unit_stride(x), dense(smoothing), sums_dtype or torch.float32
     if x.shape[1] > WIDEST_QUANTIZED_ROW:
         result, state = empty_rows(x, smoothing)[0], absmax(x, ROWWISE, smoothing, inverse)
         _codes_launch(_layout(x), ROWWISE, False, 1, inverse)(x, state, result, smoothing)
@@ -157,17 +160,28 @@ def quantize_stacked(*weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     return result, state, factors
 
 
-def transpose_stacked(*weights: Tensor | None) -> Tensor:
-    parts, layout, starts = _stack(*weights)
-    result = parts[0].new_empty((layout[2], layout[1]))
-    _transpose_launch(layout, starts)(*parts, result)
-    return result
+def empty_transposed(first: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    smoothing = rest[-1]
+    return empty_rows(first.t()[:, :1].expand(-1, smoothing.shape[0]), smoothing)
 
 
-def _stack(*matrices: Tensor | None) -> tuple[tuple[Any, ...], Layout, Starts]:
-    """Three matrices or Nones, which a kernel reads as one. They are copied only if their layouts differ."""
+def quantize_transposed(*arguments: Any) -> tuple[Tensor, Tensor]:
+    parts, layout, starts = _stack(*arguments[:3], unit=ROTATION_BLOCK)
+    find_maxima, quantize, maxima_size = _transposed_launches(layout, starts)
+    (result, state), smoothing = empty_transposed(*arguments), arguments[3].contiguous()
+    maxima = state.new_empty(maxima_size)
+    find_maxima(*parts, smoothing, maxima)
+    quantize(*parts, smoothing, maxima, result, state)
+    return result, state
+
+
+def _stack(*matrices: Tensor | None, unit: int = 1) -> tuple[tuple[Any, ...], Layout, Starts]:
+    """Three matrices or Nones, which a kernel reads as one.
+
+    They are copied only if their layouts differ, or if one would not start on a multiple of `unit` rows.
+    """
     parts = [unit_stride(matrix) for matrix in matrices if matrix is not None]
-    if len({(part.dtype, _layout(part)[3]) for part in parts}) > 1:
+    if len({(part.dtype, _layout(part)[3]) for part in parts}) > 1 or any(len(p) % unit for p in parts[:-1]):
         parts = [torch.cat(parts)]
     (device, _, width, stride), ends = _layout(parts[0]), list(itertools.accumulate(map(len, parts)))
     second, third = (*ends[:-1], 0, 0)[:2]
@@ -197,13 +211,6 @@ def unrotate(
     launch = _unrotate_launch((x.device, x.shape[0], smoothing.shape[0], x.stride(0)), transpose, inverse)
     launch(x, dense(state), dense(smoothing), result)
     return result
-
-
-def _with_unit_stride(x: Tensor) -> Tensor:
-    """Transposes a matrix such as `weight.t()` at a copy's speed, which torch does not."""
-    if x.stride(1) == 1 or x.stride(0) != 1:
-        return unit_stride(x)
-    return transpose_stacked(x.t())
 
 
 def dequantize_rows(x: Tensor, state: Tensor, out_dtype: torch.dtype) -> Tensor:
@@ -281,10 +288,30 @@ def _unrotate_launch(layout: Layout, transpose: bool, inverse: bool) -> Launch:
 
 
 @plan_cache
-def _transpose_launch(layout: Layout, starts: Starts) -> Launch:
-    tile, row_align = _configs.copy_tile(True), common_alignment(layout[1])
-    return _tiled(
-        "quantize._kernels:transpose_stacked", layout, tile, row_align, SECOND=starts[0], THIRD=starts[1]
+def _transposed_launches(layout: Layout, starts: Starts) -> tuple[Launch, Launch, int]:
+    """For the partial maxima and for the codes, and the size of those maxima."""
+    device, rows, dim, stride = layout
+    target, tile = target_of(device), _configs.transposed_tile()
+    down, across = ceil_div(rows, tile.rows), ceil_div(dim, tile.columns)
+    parts = min(max(target.multiprocessors * _configs.MAXIMA_PROGRAMS_PER_SM // across, 1), down, 32)
+    launch = functools.partial(
+        Launch,
+        warps=tile.warps,
+        ROWS=rows,
+        DIM=dim,
+        STRIDE=stride,
+        SECOND=starts[0],
+        THIRD=starts[1],
+        PARTS=parts,
+        BLOCK_P=next_power_of_2(parts),
+        BLOCKS=tile.rows // ROTATION_BLOCK,
+        BLOCK_D=tile.columns,
+        PDL=target.has_pdl,
+    )
+    return (
+        launch("quantize._kernels_transposed:rotated_column_maxima", parts * across),
+        launch("quantize._kernels_transposed:quantize_rotated_columns", down * across),
+        parts * dim,
     )
 
 

@@ -74,11 +74,11 @@ smoothing_of = define_op(
     reference=reference.smoothing,
     fake=lambda weight: weight.new_empty(weight.shape[0] + weight.shape[1], dtype=torch.float32),
 )
-transpose_stacked = define_op(
-    "transpose_stacked(Tensor first, Tensor? second, Tensor? third) -> Tensor",
-    launch=_launch.transpose_stacked,
-    reference=reference.transpose_stacked,
-    fake=reference.transpose_stacked,
+quantize_transposed = define_op(
+    "quantize_transposed(Tensor first, Tensor? second, Tensor? third, Tensor smoothing) -> (Tensor, Tensor)",
+    launch=_launch.quantize_transposed,
+    reference=reference.quantize_transposed,
+    fake=_launch.empty_transposed,
 )
 unrotate = define_op(
     "unrotate(Tensor x, Tensor? state, Tensor smoothing, bool inverse, bool transpose, ScalarType out_dtype)"

@@ -130,5 +130,8 @@ def stacked(*matrices: Tensor | None) -> Tensor:
     return torch.cat([matrix for matrix in matrices if matrix is not None])
 
 
-def transpose_stacked(*matrices: Tensor | None) -> Tensor:
-    return stacked(*matrices).t().contiguous()
+def quantize_transposed(
+    first: Tensor, second: Tensor | None, third: Tensor | None, smoothing: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The codes and the state of a stack of weights' columns, after the inverse rotation."""
+    return quantize_rows(stacked(first, second, third).t(), False, smoothing, True)[:2]

@@ -12,6 +12,7 @@ from torch import Tensor
 from perfkernels._runtime.op import define_op
 from perfkernels.quantize import ops as quantize
 from perfkernels.switchback import steps
+from perfkernels.switchback.ops import matmul_dequantize
 from perfkernels.switchback.steps import Layer, Rows
 
 
@@ -94,9 +95,13 @@ def quantize_gradient(
     return Rows(None, codes, state), parts, dbias
 
 
-def _gradient(codes: Tensor, state: Tensor, weight_state: Tensor, smoothing: Tensor, *rest: Any) -> Tensor:
-    weight = rest[0] if rest[1] is None else quantize.transpose_stacked(*rest[:3]).t()
-    return steps.input_gradient(codes, state, rotated_layer(weight, weight_state, smoothing), rest[3])
+def _gradient(codes: Tensor, state: Tensor, *rest: Any) -> Tensor:
+    projection, dtype = Projection(None, *rest[:-1]), rest[-1]
+    if projection.second is None:
+        layer = rotated_layer(projection.first, projection.state, projection.smoothing)
+        return steps.input_gradient(codes, state, layer, dtype)
+    weight, weight_state = quantize.quantize_transposed(*projection[3:], factors(projection, False))
+    return matmul_dequantize(codes, weight, state, weight_state, None, dtype)
 
 
 _input_gradient = define_op(

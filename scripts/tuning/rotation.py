@@ -33,6 +33,8 @@ def searches() -> Iterator[Search]:
     for shape in ((4096, 1024), (16384, 4096)):
         tiles = (Tile(*sizes) for sizes in itertools.product((32, 64, 128), (64, 128, 256), (4, 8)))
         yield quantize.search("squares", "squares_tile", tiles, shape, 2, ops.smoothing_of)
+        tiles = (Tile(32 * warps, columns, warps) for warps in (2, 4, 8) for columns in (32, 64, 128))
+        yield quantize.search("transposed", "transposed_tile", tiles, shape, 5, _transposed)
     for shape in ((_ROWS, 1024), (_ROWS, 4096)):
         tiles = (Tile(*sizes) for sizes in itertools.product((32, 64), (64, 128, 256), (4, 8), (2, 4, 8)))
         yield quantize.search("weighted absmax", "absmax_tile", tiles, shape, 5, _weighted_columns)
@@ -57,6 +59,10 @@ def _gelu_backward(x: Tensor, dy: Tensor, _: Tensor) -> object:
 
 def _joined(a: Tensor, b: Tensor, c: Tensor) -> object:
     return ops.quantize_joined(a, b, c, _ones(3 * a.shape[1], a.device))
+
+
+def _transposed(weight: Tensor) -> object:
+    return ops.quantize_transposed(weight, None, None, _ones(weight.shape[0], weight.device))
 
 
 def _weighted_columns(x: Tensor) -> object:

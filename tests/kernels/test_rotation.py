@@ -268,4 +268,24 @@ def test_stacked_weights_give_the_bits_of_their_copy(sizes, layouts):
     smoothing = ops.smoothing_of(whole)
     expected = *ops.quantize_rows(whole, False, smoothing[:width], True)[:2], smoothing
     torch.testing.assert_close(ops.quantize_stacked(*parts), expected, rtol=0, atol=0)
-    assert torch.equal(ops.transpose_stacked(*parts), whole.t())
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [(130, 7, 64, 40), (64, 96, 135, 70), (1, 3), *on_gpu((4096, 1024, 1024, 4096), (14336, 14336, 520))],
+)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_columns_of_stacked_weights_get_the_references_codes(sizes, dtype):
+    *heights, width = sizes
+    parts = [randn(rows, width + 8, dtype=dtype)[:, :width] for rows in heights]
+    parts[-1][-1, 0], parts[0][0, 1] = float("nan"), 50
+    smoothing = randn(sum(heights), dtype=torch.float32).abs() + 0.1
+    arguments = *(*parts, None, None)[:3], smoothing
+    (codes, state), (wanted, absmax) = (
+        ops.quantize_transposed(*arguments),
+        reference.quantize_transposed(*arguments),
+    )
+    torch.testing.assert_close(state, absmax, rtol=1e-5, atol=0, equal_nan=True)
+    assert codes.shape == wanted.shape and state[0].isnan()
+    errors = (codes[1:].int() - wanted[1:]).abs()
+    assert errors.max() <= 1 and errors.float().mean() < 1e-3
