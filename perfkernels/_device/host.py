@@ -7,11 +7,13 @@ from torch import Tensor
 
 from perfkernels._runtime.launch import Launch, ceil_div, next_power_of_2
 from perfkernels._runtime.plans import plan_cache
-from perfkernels._runtime.target import Target, target_of
+from perfkernels._runtime.target import Feature, Target, target_of
 
 # A wider row does not fit one program's registers, and is read twice.
 WIDEST_QUANTIZED_ROW = 16384
 ROTATION_BLOCK = 32
+# More than all running programs hold, and so little of the L2 cache that it stays there until it is read.
+_PREFETCHED_VALUES = 2**21
 
 
 class Chunks(NamedTuple):
@@ -28,6 +30,11 @@ class Chunks(NamedTuple):
 def portable_chunks(width: int, sum_columns: bool) -> Chunks:
     warps = next_power_of_2(width // 1024)
     return Chunks(warps, programs_per_sm=max(16 // warps, 1) if sum_columns else 0)
+
+
+def rows_ahead(target: Target, dim: int) -> int:
+    """How far `prefetch_rows` reaches, or 0 on a card that cannot run it."""
+    return ceil_div(_PREFETCHED_VALUES, dim) if Feature.TMA in target.features else 0
 
 
 def codes_width(dim: int, smoothing: Tensor | None) -> int:

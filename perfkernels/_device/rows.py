@@ -41,11 +41,17 @@ def add_chunks(sums, chunks):
 
 
 @triton.jit
-def chunks_absmax(chunks):
+def largest_of(chunks):
+    """The largest magnitude at each place of a chunk. A NaN wins."""
     largest = tl.abs(chunks[0].to(tl.float32))
     for index in tl.static_range(1, len(chunks)):
         largest = tl.maximum(largest, tl.abs(chunks[index].to(tl.float32)), tl.PropagateNan.ALL)
-    return tl.max(magnitude_bits(largest), 0).to(tl.float32, bitcast=True)
+    return largest
+
+
+@triton.jit
+def chunks_absmax(chunks):
+    return tl.max(magnitude_bits(largest_of(chunks)), 0).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -21,11 +21,13 @@ class Feature(enum.Flag):
     """Asynchronous matmuls by a warpgroup."""
     PDL = enum.auto()
     """Programmatic dependent launch: a kernel is set up while the one before it finishes."""
+    TANH = enum.auto()
+    """An instruction for tanh, to 11 bits."""
 
 
 HOPPER, PORTABLE = "sm_90", "portable"
 # An architecture gets a row once the kernels that use its features have run on it.
-_FEATURES = {HOPPER: Feature.TMA | Feature.WGMMA | Feature.PDL}
+_FEATURES = {HOPPER: Feature.TMA | Feature.WGMMA | Feature.PDL | Feature.TANH}
 _portable = False
 
 

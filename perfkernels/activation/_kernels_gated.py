@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
+from perfkernels._device.prefetch import prefetch_rows
 from perfkernels._device.rotation import hadamard
 from perfkernels._device.rows import (
     add_chunks,
@@ -88,7 +89,7 @@ def _store(row_ptr, columns, values, DIM: tl.constexpr, PER_THREAD: tl.constexpr
 def activate_rows(
     x_ptr, dy_ptr, y_ptr, dx_ptr, smoothing_ptr, codes_ptr, state_ptr, partials_ptr, rows: tl.int32,
     KIND: tl.constexpr, GATED: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr,
-    PER_THREAD: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+    PER_THREAD: tl.constexpr, STAGES: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program owns every n-th row. It reads x and dy once, and writes the codes of the rotated result.
 
@@ -107,6 +108,8 @@ def activate_rows(
         x = load_chunks(x_ptr + row * WIDTH, DIM, CHUNK)
         up = load_chunks(x_ptr + row * WIDTH + DIM, DIM, CHUNK) if GATED else x
         dy = x if dy_ptr is None else load_chunks(dy_ptr + row * DIM, DIM, CHUNK)
+        if AHEAD > 0 and dy_ptr is None:
+            prefetch_rows(x_ptr, row + AHEAD, rows, WIDTH, 1)
         dxs, dups, rotated, up_rotated = (), (), (), ()
         for index in tl.static_range(len(x)):
             columns = index * CHUNK + tl.arange(0, CHUNK)
@@ -142,6 +145,17 @@ def activate_rows(
 
 
 @triton.jit
+def _silu(x, like, HAS_TANH: tl.constexpr):
+    """In fp32. The card's tanh takes half the time of a sigmoid, and is finer than bf16's rounding."""
+    if HAS_TANH and like == tl.bfloat16:
+        half = 0.5 * x.to(tl.float32)
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [half], tl.float32, True, 1)
+        return half * tanh + half
+    else:
+        return _swish(x.to(tl.float32), 1.0, like == tl.float32)[0]
+
+
+@triton.jit
 def _load_taps(taps_ptr, inside, STRIDE: tl.constexpr):
     taps = ()
     for tap in tl.static_range(9):
@@ -158,7 +172,7 @@ def _repeated(value, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _slide(x_ptr, pitch, inside, top, height, taps, bias, unfinished):
+def _slide(x_ptr, pitch, inside, top, height, taps, bias, unfinished, HAS_TANH: tl.constexpr):
     """Takes in one column of pixels, from the line above `top` on.
 
     For each line it gives the finished sum to the left of that column, and the next two unfinished ones.
@@ -167,7 +181,8 @@ def _slide(x_ptr, pitch, inside, top, height, taps, bias, unfinished):
     values = ()
     for index in tl.static_range(LINES + 2):
         exists = (top + index > 0) & (top + index <= height)
-        values += (_activation(tl.load(x_ptr + (index - 1) * pitch, inside & exists, 0.0), "silu")[0],)
+        x = tl.load(x_ptr + (index - 1) * pitch, inside & exists, 0.0)
+        values += (_silu(x, x.dtype, HAS_TANH),)
     finished, current, following = (), (), ()
     for line in tl.static_range(LINES):
         left, middle, right = unfinished[0][line], unfinished[1][line], bias
@@ -185,6 +200,7 @@ def _slide(x_ptr, pitch, inside, top, height, taps, bias, unfinished):
 def gated_convolution(
     x_ptr, taps_ptr, bias_ptr, y_ptr, height: tl.int32, width: tl.int32, DIM: tl.constexpr,
     LINES: tl.constexpr, BLOCK: tl.constexpr, PER_THREAD: tl.constexpr, STAGES: tl.constexpr,
+    HAS_TANH: tl.constexpr,
 ):  # fmt: skip
     """One program owns some channels of a band of an image's lines, and slides along it.
 
@@ -204,11 +220,11 @@ def gated_convolution(
     for column in tl.range(0, width + 1, num_stages=STAGES):
         pixel = first_pixel + column
         source, exists = x_ptr + pixel * (2 * DIM) + channels, inside & (column < width)
-        values, sums = _slide(source, 2 * pitch, exists, top, height, taps, bias, sums)
+        values, sums = _slide(source, 2 * pitch, exists, top, height, taps, bias, sums, HAS_TANH)
         gates, gate_sums = _slide(
-            source + DIM, 2 * pitch, exists, top, height, gate_taps, gate_bias, gate_sums
+            source + DIM, 2 * pitch, exists, top, height, gate_taps, gate_bias, gate_sums, HAS_TANH
         )
         for line in tl.static_range(LINES):
-            y = values[line] * _swish(gates[line], 1.0, x_ptr.dtype.element_ty == tl.float32)[0]
+            y = values[line] * _silu(gates[line], x_ptr.dtype.element_ty, HAS_TANH)
             is_pixel = (column > 0) & (top + line < height)
             tl.store(y_ptr + (pixel - 1) * DIM + line * pitch + channels, y, inside & is_pixel)

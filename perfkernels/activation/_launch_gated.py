@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from perfkernels._device.chunking import fewest_warps, looping, values_of_a_thread
-from perfkernels._device.host import ROTATION_BLOCK, add_partial_sums, empty_rows, row_by_row
+from perfkernels._device.host import ROTATION_BLOCK, add_partial_sums, empty_rows, row_by_row, rows_ahead
 from perfkernels._runtime.launch import Launch, ceil_div
 from perfkernels._runtime.plans import plan_cache
-from perfkernels._runtime.target import target_of
+from perfkernels._runtime.target import Feature, target_of
 from perfkernels.activation import _configs
 from perfkernels.quantize.ops import quantize_rows
 
@@ -63,13 +63,13 @@ def activate_backward_(dy: Tensor, x: Tensor, *arguments: Any) -> tuple[Any, ...
 
 def activate_backward_over_dy(dy: Tensor, x: Tensor, *arguments: Any) -> tuple[Any, ...]:
     keeps_y, keeps_dx = arguments[4:]
-    dx = x.new_empty(x.shape) if keeps_dx else None
+    dx = empty_floats(dy, x, False, keeps_dx)[1]
     return dx, *_backward_into(dy if keeps_y else None, dx, dy, x.contiguous(), *arguments[:4])
 
 
 def gated_convolution(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     y, taps = empty_convolution(x), weight.reshape(x.shape[3], 9).t().contiguous()
-    _convolution_launch(*y.shape)(x.contiguous(), taps, bias.contiguous(), y)
+    _convolution_launch(y.device, *y.shape)(x.contiguous(), taps, bias.contiguous(), y)
     return y
 
 
@@ -124,11 +124,12 @@ def _rows_launch(
     if sums:
         is_light = 3 * values_of_a_thread(dim, chunks) <= 2 * values  # in 128 registers
         chunks = looping(target, chunks, dim, (2 + gated) * size, warps_per_sm=16 if is_light else 8)
-    return row_by_row(f"{_KERNELS}:activate_rows", target, rows, dim, chunks, KIND=kind, GATED=gated)
+    constants = {"KIND": kind, "GATED": gated, "AHEAD": rows_ahead(target, width)}
+    return row_by_row(f"{_KERNELS}:activate_rows", target, rows, dim, chunks, **constants)
 
 
 @plan_cache
-def _convolution_launch(batch: int, height: int, width: int, dim: int) -> Launch:
+def _convolution_launch(device: torch.device, batch: int, height: int, width: int, dim: int) -> Launch:
     block = _CONVOLUTION_WARPS * 32 * _CONVOLUTION_PER_THREAD
     return Launch(
         f"{_KERNELS}:gated_convolution",
@@ -141,4 +142,5 @@ def _convolution_launch(batch: int, height: int, width: int, dim: int) -> Launch
         BLOCK=block,
         PER_THREAD=_CONVOLUTION_PER_THREAD,
         STAGES=_CONVOLUTION_STAGES,
+        HAS_TANH=Feature.TANH in target_of(device).features,
     )

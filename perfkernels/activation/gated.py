@@ -39,7 +39,7 @@ activate_backward_over_dy = define_op(
     launch=launch.activate_backward_over_dy,
     reference=reference.activate_backward_over_dy,
     fake=lambda dy, x, *rest: (
-        x.new_empty(x.shape) if rest[5] else None,
+        launch.empty_floats(dy, x, False, rest[5])[1],
         *launch.empty_quantized(dy, x, *rest),
     ),
 )

@@ -10,7 +10,7 @@ WIDEST_ROW = 8192
 # With fewer tokens to a program, the backward's partial sums are larger than its input.
 FEWEST_CHUNK_TOKENS = 8
 # The tiles that add up the backward's partial sums.
-PARTIALS_HEIGHTS, PARTIALS_AREA = (8, 32, 128), 1024
+PARTIALS_HEIGHTS, PARTIALS_AREA, PARTIALS_WARPS = (8, 32, 128), 1024, 4
 
 
 class Tile(NamedTuple):

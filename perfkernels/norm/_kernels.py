@@ -13,12 +13,13 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
 from perfkernels._device.codes import fast_codes, row_absmax
+from perfkernels._device.prefetch import prefetch_rows
 from perfkernels._device.rotation import BLOCK, hadamard, load_factors
 from perfkernels._device.sums import sum_rows
 
 # Not specialized, so that a new batch size or length compiles nothing.
 _SIZES = [
-    "tokens", "chunks", "multiplier", "exponent", "parts", "height", "scale_groups", "shift_groups",
+    "tokens", "chunks", "multiplier", "exponent", "parts", "height", "scale_groups", "shift_groups", "rows",
     "x_batch", "x_token", "scale_batch", "scale_token", "shift_batch", "shift_token", "dy_batch", "dy_token",
 ]  # fmt: skip
 
@@ -52,23 +53,28 @@ def modulate_forward(
     tokens: tl.int64, chunks: tl.int32, multiplier: tl.int64, exponent: tl.int32,
     x_batch: tl.int64, x_token: tl.int64,
     scale_batch: tl.int64, scale_token: tl.int64, shift_batch: tl.int64, shift_token: tl.int64, eps,
+    rows: tl.int64,
     DIM: tl.constexpr, ALIGN: tl.constexpr, NORM: tl.constexpr, AFFINE: tl.constexpr,
     SCALE_PER_TOKEN: tl.constexpr, SHIFT_PER_TOKEN: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
     """One program owns one tile of one batch: it reads the tile of x once and writes it of y.
 
-    With `state_ptr`, y is the int8 codes of the rows, which `smoothing_ptr` rotates first.
+    With `state_ptr`, y is the int8 codes of the rows, which `smoothing_ptr` rotates first. It prefetches
+    the tile AHEAD rows on, within the first `rows`, which are contiguous.
     """
     group, columns = _locate(DIM, BLOCK_D)
     # This is group // chunks. A real division would delay the first load, and these programs are short.
     batch = (group.to(tl.int64) * multiplier >> exponent).to(tl.int32)
-    token = (group - batch * chunks).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    first = (group - batch * chunks).to(tl.int64) * BLOCK_T
+    token = first + tl.arange(0, BLOCK_T)[:, None]
     row = batch * tokens + token
     inside = (token < tokens) & (columns < DIM)
     sources = x_ptr + (batch * x_batch + token * x_token) * ALIGN + columns
     # Whole rows bypass the L1 cache, which then keeps the gain and the shift.
     x = tl.load(sources, inside, 0.0, cache_modifier=".cg" if NORM else "").to(tl.float32)
+    if AHEAD > 0:
+        prefetch_rows(x_ptr, batch * tokens + first + AHEAD, rows, DIM, BLOCK_T)
     if SCALE_PER_TOKEN:
         gain = _load_gain(
             scale_ptr, batch * scale_batch + token * scale_token, columns, inside, ALIGN, AFFINE

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from perfkernels._device.host import ROTATION_BLOCK, empty_rows
+from perfkernels._device.host import ROTATION_BLOCK, empty_rows, rows_ahead
 from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, dense, reciprocal
 from perfkernels._runtime.plans import plan_cache
 from perfkernels._runtime.target import target_of
@@ -29,6 +29,10 @@ class _Rows(NamedTuple):
     batch_stride: int = 0
     token_stride: int = 0
     needs_copy: bool = False
+
+    def is_contiguous(self, dim: int) -> bool:
+        strides = self.tokens * dim * (self.batch > 1), dim * (self.tokens > 1)
+        return (self.batch_stride, self.token_stride) == strides
 
 
 def empty_stats(x: Tensor, affine: bool) -> Tensor:
@@ -168,7 +172,9 @@ def _forward_launches(
     """The main launch, and one before it for the stats of rows that are wider than a tile."""
     shared = _shared_arguments(dim, affine, x=x, scale=scale, shift=shift)
     shared["eps"] = eps or 0.0
-    tile = _configs.forward_tile(target_of(device), dim, eps is not None, affine)
+    target = target_of(device)
+    tile = _configs.forward_tile(target, dim, eps is not None, affine)
+    is_wide = eps is not None and dim > tile.columns
     chunks = ceil_div(x.tokens, tile.tokens)
     multiplier, exponent = reciprocal(chunks)
     launch = Launch(
@@ -178,12 +184,15 @@ def _forward_launches(
         chunks=chunks,
         multiplier=multiplier,
         exponent=exponent,
+        rows=x.batch * x.tokens if x.is_contiguous(dim) else 0,
         NORM=eps is not None,
         BLOCK_T=tile.tokens,
         BLOCK_D=tile.columns,
+        AHEAD=0
+        if eps is None or is_wide
+        else rows_ahead(target, dim),  # only reductions leave the memory idle
         **shared,
     )
-    is_wide = eps is not None and dim > tile.columns
     return launch, _wide_row_launch("row_statistics", x, shared) if is_wide else None
 
 
@@ -231,7 +240,7 @@ def _backward_launches(
         sums = Launch(
             "norm._kernels:sum_partials",
             sum(groups) * ceil_div(dim, _configs.PARTIALS_AREA // height),
-            warps=4,
+            _configs.PARTIALS_WARPS,
             parts=parts,
             scale_groups=groups[0],
             shift_groups=groups[1],

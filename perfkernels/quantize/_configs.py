@@ -31,7 +31,7 @@ class Tile(NamedTuple):
 
 # Each entry serves the widths up to its key. Few warps find a row's maximum with few barriers. With column
 # sums a program loops over many rows, and needs stages to keep loads in flight.
-_HOPPER_ROWS = {1024: RowTile(2, 2), 2048: RowTile(1, 2), 8192: RowTile(1, 4), 16384: RowTile(1, 16)}
+_HOPPER_ROWS = {1024: RowTile(2, 2), 2048: RowTile(1, 2), 16384: RowTile(1, 4)}
 _HOPPER_ROWS_WITH_SUMS = {
     1024: RowTile(2, 4, 3, 8),
     2048: RowTile(1, 4, 3, 8),
@@ -73,6 +73,12 @@ def _portable_row_tile(dim: int, sum_columns: bool, rotates: bool) -> RowTile:
     columns = next_power_of_2(max(dim, 32 if rotates else 16))
     warps = max(columns // 1024, 4)
     return RowTile(max(1024 // columns, 1), warps, programs_per_sm=16 // warps if sum_columns else 0)
+
+
+def row_chunk(tile: RowTile, dim: int, rotates: bool) -> int:
+    """Rotating is bound by arithmetic, so such a row is not padded to a power of two."""
+    padded = next_power_of_2(max(dim, 32 if rotates else 16))
+    return min(padded, tile.warps * 32 * 8) if rotates and dim < padded else padded
 
 
 def _hopper_joined_chunks(dim: int, rotates: bool) -> Chunks | None:
@@ -118,5 +124,5 @@ def transposed_tile() -> Tile:
     return Tile(128, 64, 4)
 
 
-MAXIMA_PROGRAMS_PER_SM = 4
+MAXIMA_PROGRAMS_PER_SM = 12
 """Of the first pass over such tiles. Every program of the second reads a maximum from each in its strip."""

@@ -13,6 +13,7 @@ from perfkernels._device.rotation import BLOCK, hadamard, load_factors, rotate_c
 from perfkernels._device.rows import (
     add_chunks,
     chunks_absmax,
+    largest_of,
     load_chunks,
     row_starts,
     store_chunks,
@@ -33,35 +34,47 @@ def quantize_rows(
 ):  # fmt: skip
     """One program owns every n-th tile of whole rows. It reads them once, and writes codes and state.
 
-    With `partials_ptr` it also writes a partial sum of each column, which is a bias gradient. With
-    `cast_ptr` it first rounds the rows to that dtype, and writes them there.
+    It holds them in chunks of BLOCK_D columns. With `partials_ptr` it also writes a partial sum of each
+    column, which is a bias gradient. With `cast_ptr` it first rounds the rows to that dtype, and writes them.
     """
     if PDL:
         gdc_wait()
-    columns = tl.arange(0, BLOCK_D)[None, :]
-    sums = tl.zeros((1, BLOCK_D), tl.float32)
-    if smoothing_ptr is not None:
-        factors = load_factors(smoothing_ptr, columns, DIM, INVERSE)
     WIDTH: tl.constexpr = DIM if smoothing_ptr is None else (DIM + BLOCK - 1) // BLOCK * BLOCK
+    columns, factors, sums = (), (), ()
+    for start in tl.static_range(0, DIM, BLOCK_D):
+        columns += (start + tl.arange(0, BLOCK_D)[None, :],)
+        sums += (tl.zeros((1, BLOCK_D), tl.float32),)
+        if smoothing_ptr is not None:
+            factors += (load_factors(smoothing_ptr, columns[start // BLOCK_D], DIM, INVERSE),)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
         row = tl.cast(tile, tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
-        inside = (row < rows) & (columns < DIM)
         starts = row_starts(x_ptr, second_ptr, third_ptr, row, stride * ALIGN, SECOND, THIRD)
-        x = tl.load(starts + columns, inside, 0.0)
-        if cast_ptr is not None:
-            x = x.to(cast_ptr.dtype.element_ty)
-            tl.store(cast_ptr + row * DIM + columns, x, inside)
-        values = x if smoothing_ptr is None else hadamard(x.to(tl.float32) * factors)
-        absmax = row_absmax(values)
-        # The hint keeps the codes in the layout of x, so that they need not pass through shared memory.
-        targets = tl.max_contiguous(row * WIDTH + columns, (1, 8))
-        codes = exact_codes(x, absmax) if smoothing_ptr is None else fast_codes(values, absmax)
-        tl.store(codes_ptr + targets, codes, (row < rows) & (columns < WIDTH))
+        chunks, totals = (), ()
+        for index in tl.static_range(len(columns)):
+            chunks += (tl.load(starts + columns[index], (row < rows) & (columns[index] < DIM), 0.0),)
+        values = ()
+        for index in tl.static_range(len(columns)):
+            x = chunks[index]
+            if cast_ptr is not None:
+                x = x.to(cast_ptr.dtype.element_ty)
+                tl.store(cast_ptr + row * DIM + columns[index], x, (row < rows) & (columns[index] < DIM))
+            values += (x if smoothing_ptr is None else hadamard(x.to(tl.float32) * factors[index]),)
+            totals += (tl.sum(x.to(tl.float32), 0, keep_dims=True),)
+        absmax = row_absmax(largest_of(values))
+        for index in tl.static_range(len(columns)):
+            # The hint keeps the codes in the layout of x, so that they need not pass through shared memory.
+            targets = tl.max_contiguous(row * WIDTH + columns[index], (1, 8))
+            value = values[index]
+            codes = exact_codes(value, absmax) if smoothing_ptr is None else fast_codes(value, absmax)
+            tl.store(codes_ptr + targets, codes, (row < rows) & (columns[index] < WIDTH))
         tl.store(state_ptr + row, absmax, row < rows)
         if partials_ptr is not None:
-            sums += tl.sum(x.to(tl.float32), 0, keep_dims=True)
+            sums = add_chunks(sums, totals)
     if partials_ptr is not None:
-        tl.store(partials_ptr + tl.program_id(0) * DIM + columns, sums, columns < DIM)
+        for index in tl.static_range(len(columns)):
+            tl.store(
+                partials_ptr + tl.program_id(0) * DIM + columns[index], sums[index], columns[index] < DIM
+            )
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from perfkernels._device.codes import fast_codes, magnitude_bits
 from perfkernels._device.rotation import BLOCK, load_factors
-from perfkernels._device.rows import row_starts
+from perfkernels._device.rows import largest_of, row_starts
 
 
 @triton.jit
@@ -73,8 +73,7 @@ def rotated_column_maxima(
             SECOND,
             THIRD,
         )
-        for place in tl.static_range(BLOCK):
-            largest = tl.maximum(largest, tl.abs(values[place]), tl.PropagateNan.ALL)
+        largest = largest_of(values + (largest,))  # noqa: RUF005
     bits = tl.max(magnitude_bits(largest), 0)
     tl.store(maxima_ptr + part * DIM + columns, bits.to(tl.float32, bitcast=True), columns < DIM)
 

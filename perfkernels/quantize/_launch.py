@@ -242,7 +242,7 @@ def _rows_launch(
         DIM=dim,
         ALIGN=align,
         BLOCK_R=tile.rows,
-        BLOCK_D=next_power_of_2(max(dim, ROTATION_BLOCK if rotates else 16)),
+        BLOCK_D=_configs.row_chunk(tile, dim, rotates),
         STAGES=tile.stages,
         INVERSE=inverse,
         SECOND=starts[0],
