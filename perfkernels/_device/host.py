@@ -13,7 +13,7 @@ from perfkernels._runtime.target import Feature, Target, target_of
 WIDEST_QUANTIZED_ROW = 16384
 ROTATION_BLOCK = 32
 # More than all running programs hold, and so little of the L2 cache that it stays there until it is read.
-_PREFETCHED_VALUES = 2**21
+_PREFETCHED_VALUES = 3 * 2**20
 
 
 class Chunks(NamedTuple):

@@ -14,9 +14,11 @@ from perfkernels.activation import _configs
 from perfkernels.quantize.ops import quantize_rows
 
 _KERNELS = "activation._kernels_gated"
-# The 16-bit values of each half of a row that a thread can hold. Column sums take two more arrays as large.
-_VALUES, _GATED_VALUES, _VALUES_WITH_SUMS = 40, 32, 24
-_CONVOLUTION_WARPS, _CONVOLUTION_PER_THREAD, _CONVOLUTION_STAGES = 4, 2, 3
+# The 16-bit values of each half of a row that a thread can hold.
+_VALUES, _GATED_VALUES = 40, 32
+# Column sums take two more arrays as large. With two halves, or with 16 warps, only so many fit in all.
+_CROWDED_VALUES = 24
+_CONVOLUTION_WARPS, _CONVOLUTION_THREAD_BYTES, _CONVOLUTION_STAGES = 2, 8, 3
 # The SiLUs bound the convolution. Each program computes those of two more lines than it owns.
 _CONVOLUTION_LINES = 4
 
@@ -69,7 +71,7 @@ def activate_backward_over_dy(dy: Tensor, x: Tensor, *arguments: Any) -> tuple[A
 
 def gated_convolution(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     y, taps = empty_convolution(x), weight.reshape(x.shape[3], 9).t().contiguous()
-    _convolution_launch(y.device, *y.shape)(x.contiguous(), taps, bias.contiguous(), y)
+    _convolution_launch(y.device, y.element_size(), *y.shape)(x.contiguous(), taps, bias.contiguous(), y)
     return y
 
 
@@ -117,20 +119,24 @@ def _rows_launch(
 ) -> Launch | None:
     """None where a row does not fit one program's registers, or a half is no whole number of blocks."""
     dim, target = width // (1 + gated), target_of(device)
-    values = (_VALUES_WITH_SUMS // (1 + gated) if sums else _GATED_VALUES if gated else _VALUES) * 2 // size
-    chunks = fewest_warps(dim, values, 16 // size)
-    if dim % ROTATION_BLOCK or values_of_a_thread(dim, chunks) > values:
+    most = (_CROWDED_VALUES // 2 if sums else _GATED_VALUES) if gated else _VALUES
+    chunks = fewest_warps(dim, most * 2 // size, 16 // size)
+    held = values_of_a_thread(dim, chunks) * size // 2
+    if dim % ROTATION_BLOCK or held > most or (sums and chunks.warps > 8 and held > _CROWDED_VALUES):
         return None
     if sums:
-        is_light = 3 * values_of_a_thread(dim, chunks) <= 2 * values  # in 128 registers
+        is_light = held * (1 + gated) <= 16  # in 128 registers
         chunks = looping(target, chunks, dim, (2 + gated) * size, warps_per_sm=16 if is_light else 8)
-    constants = {"KIND": kind, "GATED": gated, "AHEAD": rows_ahead(target, width)}
+    constants = {"KIND": kind, "GATED": gated, "AHEAD": rows_ahead(target, dim)}
     return row_by_row(f"{_KERNELS}:activate_rows", target, rows, dim, chunks, **constants)
 
 
 @plan_cache
-def _convolution_launch(device: torch.device, batch: int, height: int, width: int, dim: int) -> Launch:
-    block = _CONVOLUTION_WARPS * 32 * _CONVOLUTION_PER_THREAD
+def _convolution_launch(
+    device: torch.device, size: int, batch: int, height: int, width: int, dim: int
+) -> Launch:
+    per_thread = _CONVOLUTION_THREAD_BYTES // size
+    block = _CONVOLUTION_WARPS * 32 * per_thread
     return Launch(
         f"{_KERNELS}:gated_convolution",
         batch * ceil_div(height, _CONVOLUTION_LINES) * ceil_div(dim, block),
@@ -140,7 +146,7 @@ def _convolution_launch(device: torch.device, batch: int, height: int, width: in
         DIM=dim,
         LINES=_CONVOLUTION_LINES,
         BLOCK=block,
-        PER_THREAD=_CONVOLUTION_PER_THREAD,
+        PER_THREAD=per_thread,
         STAGES=_CONVOLUTION_STAGES,
         HAS_TANH=Feature.TANH in target_of(device).features,
     )

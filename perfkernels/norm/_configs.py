@@ -10,7 +10,7 @@ WIDEST_ROW = 8192
 # With fewer tokens to a program, the backward's partial sums are larger than its input.
 FEWEST_CHUNK_TOKENS = 8
 # The tiles that add up the backward's partial sums.
-PARTIALS_HEIGHTS, PARTIALS_AREA, PARTIALS_WARPS = (8, 32, 128), 1024, 4
+PARTIALS_HEIGHTS, PARTIALS_AREA = (8, 64, 512), 4096
 
 
 class Tile(NamedTuple):
@@ -48,7 +48,7 @@ _HOPPER_NORM_BACKWARD = {
     8192: Tile(1, 8192, 8, 3, 1),
 }
 # LayerNorm's programs all share one weight and one bias, and it gains from other tiles at these widths.
-_HOPPER_AFFINE_FORWARD = _HOPPER_NORM_FORWARD | {1024: Tile(2, 1024, 4), 2048: Tile(1, 2048, 2)}
+_HOPPER_AFFINE_FORWARD = _HOPPER_NORM_FORWARD | {2048: Tile(1, 2048, 2)}
 _HOPPER_AFFINE_BACKWARD = _HOPPER_NORM_BACKWARD | {
     768: _HOPPER_NORM_BACKWARD[1024],
     1024: Tile(2, 1024, 2, 3, 4),

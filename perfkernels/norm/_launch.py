@@ -240,7 +240,7 @@ def _backward_launches(
         sums = Launch(
             "norm._kernels:sum_partials",
             sum(groups) * ceil_div(dim, _configs.PARTIALS_AREA // height),
-            _configs.PARTIALS_WARPS,
+            warps=4,
             parts=parts,
             scale_groups=groups[0],
             shift_groups=groups[1],

@@ -20,6 +20,8 @@ _KERNELS = "norm._kernels_residual"
 _WIDE_BLOCK, _WIDE_WARPS = 4096, 8
 # The values of a row that a thread holds. The backward has up to ten arrays of them in registers.
 _FORWARD_VALUES, _BACKWARD_VALUES = 40, 12
+# With a gate so few warps fit an SM that each may as well take all the registers that it can address.
+_GATED_BACKWARD_VALUES = 20
 
 
 def empty_forward(x: Tensor, *arguments: Any) -> tuple[Any, ...]:
@@ -95,7 +97,8 @@ def _backward_launch(
     *settings: Any,
 ) -> Launch:
     target, count = target_of(device), sums.bit_count()
-    chunks = _chunks(dim, _BACKWARD_VALUES if count > 1 else 16, has_fp32)
+    values = _GATED_BACKWARD_VALUES if has_gate and not has_fp32 else _BACKWARD_VALUES
+    chunks = _chunks(dim, values if count > 1 else 16, has_fp32)
     # With 16 warps, a thread has only 128 registers.
     if chunks.warps > 8 and values_of_a_thread(dim, chunks) > 8:
         chunks = Chunks(8, per_thread=4)

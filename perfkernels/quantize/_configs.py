@@ -42,18 +42,21 @@ _HOPPER_ROWS_WITH_SUMS = {
 }
 # Rotating takes twice the instructions, so loads must be in flight while a row is computed.
 _HOPPER_ROTATED_ROWS = {
+    768: RowTile(1, 1, 3, 16),
     1024: RowTile(2, 2),
-    1536: RowTile(1, 1, 3, 8),
-    2048: RowTile(1, 2, 3, 8),
-    4096: RowTile(1, 4, 3, 4),
-    6144: RowTile(1, 4, 4, 2),
+    1536: RowTile(1, 1, 3, 16),
+    3072: RowTile(1, 2, 3, 8),
+    6144: RowTile(1, 4, 3, 4),
     8192: RowTile(1, 4, 3, 6),
+    14336: RowTile(1, 8, 3, 2),
     16384: RowTile(1, 16, 4, 1),
 }
 _HOPPER_ROTATED_ROWS_WITH_SUMS = {
     1024: RowTile(1, 2, 4, 8),
     1536: RowTile(1, 1, 3, 8),
     2048: RowTile(1, 2, 4, 8),
+    3072: RowTile(1, 4, 3, 4),
+    3584: RowTile(1, 2, 3, 4),
     4096: RowTile(1, 4, 3, 4),
     6144: RowTile(1, 4, 3, 2),
     8192: RowTile(2, 8, 4, 1),

@@ -14,6 +14,7 @@ from perftrack.measure.ceilings import copy_call
 from scripts.tuning.search import Search
 
 _WIDTHS = {False: (1152, 2048), True: (256, 512, 768, 1024, 1152, 1536, 2048, 3072, 4096, 5120, 8192)}
+_AFFINE_ROWS = 32768
 
 
 def searches() -> Iterator[Search]:
@@ -28,6 +29,15 @@ def searches() -> Iterator[Search]:
                 functools.partial(_make_call, shape, norm, backward),
                 functools.partial(copy_call, shape[0] * shape[1] * shape[2] * 2 * (3 if backward else 2)),
             )
+    for backward, dim in itertools.product((False, True), (1024, 1408, 2048)):
+        direction = "backward" if backward else "forward"
+        yield Search(
+            f"affine {direction} {dim}",
+            f"perfkernels.norm._configs.{direction}_tile",
+            list(tiles(dim, True, backward)),
+            functools.partial(_make_affine_call, dim, backward),
+            functools.partial(copy_call, _AFFINE_ROWS * dim * 2 * (3 if backward else 2)),
+        )
     for shape in ((32, 1024, 2048), (8, 512, 1024), (1, 1024, 2048), (1, 128, 768)):
         yield Search(
             f"partials {shape}",
@@ -61,3 +71,12 @@ def _make_call(shape: tuple[int, int, int], norm: bool, backward: bool, device: 
         return lambda: _launch.modulate(*arguments)
     arguments = dy, x, scale, fill((*shape[:2], 2), device=device) if norm else None, scale.shape, scale.dtype
     return lambda: _launch.modulate_backward(*arguments)
+
+
+def _make_affine_call(dim: int, backward: bool, device: str) -> Callable[[], object]:
+    fill = functools.partial(torch.randn if device == "cuda" else torch.empty, device=device)
+    x, dy = (fill((_AFFINE_ROWS, dim), dtype=torch.float16) for _ in range(2))
+    weight, stats = fill(dim, dtype=x.dtype), fill((_AFFINE_ROWS, 2))
+    if backward:
+        return lambda: _launch.layer_norm_backward(dy, x, stats, weight, weight, False)
+    return lambda: _launch.layer_norm(x, weight, weight, 1e-5, x.dtype, True)
