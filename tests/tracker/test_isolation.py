@@ -20,7 +20,8 @@ def setup(*args):
 def test_a_run_that_imports_another_copy_stops(tmp_path, method):
     toy = Toy(tmp_path, SUITE + LOADS_THE_WORKING_TREE)
     toy.commit_kernel()
-    output = toy.asv("run", "main^!", "--launch-method", method, status=1)
+    # A CPU skips the wall times, which come first, before any setup.
+    output = toy.asv("run", "main^!", "--launch-method", method, "-b", "^(?!.*time_wall)", status=1)
     assert "not from the commit under test" in output
     assert not list(toy.path.glob("results/*/*-*.json"))
 
