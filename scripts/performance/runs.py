@@ -153,7 +153,7 @@ def _strongest(record: Record) -> str:
 
 
 def _peer_name(peer: str) -> str:
-    return "torchao's fp8, compiled" if peer == "fp8" else RIVALS[peer]
+    return RIVALS["torchao" if peer == "fp8" else peer]
 
 
 def _mean(records: Sequence[Record], peer: str) -> float:

@@ -87,7 +87,8 @@ def timer(stored: Result) -> str:
     """How far the timer is from the profiler, for calls of one launch and of more."""
     gaps: dict[str, list[float]] = {"One": [], "Two or three": [], "More": []}
     for _, value, series in _timings(stored):
-        if launches := sum(kernel.count for kernel in series.kernels):
+        launches = sum(kernel.count for kernel in series.kernels)
+        if launches and not series.timer:  # a model's time is that sum itself
             group = "One" if launches == 1 else "Two or three" if launches <= 3 else "More"
             gaps[group].append(1e6 * (value - sum(kernel.seconds for kernel in series.kernels)))
     rows = (
@@ -99,12 +100,12 @@ def timer(stored: Result) -> str:
 
 
 def measurements(stored: Result) -> str:
-    """Every wall time, and the device time of every call that moves over 8 MiB."""
+    """Every wall time that has peers, and the device time of every call that moves over 8 MiB."""
     rows = []
     for name, value, series in _timings(stored):
         wall = ".time_wall_" in name
         peak = None if wall else stored.values.get(name.replace(".time_", ".peakmem_"))
-        if wall or (series.bytes_moved or 0) > 2**23:
+        if series.peers if wall else (series.bytes_moved or 0) > 2**23:
             rows.append(
                 [
                     _call(name),
@@ -149,8 +150,8 @@ def _rivals(stored: Result, target: Target) -> str:
     """The strongest peer can differ between shapes. An int8 layer's rival is named with its precision."""
     found = [stored.details.series[name] for name in _series_of(stored, target)]
     names = dict.fromkeys(_rival_name(series, target.rival) for series in found) or [target.rival]
-    precision = " in fp16" * target.benchmark.startswith(INT8_LAYERS)
-    return ", or ".join(RIVALS[name] for name in names) + precision
+    is_layer = target.benchmark.startswith(INT8_LAYERS)
+    return ", or ".join(RIVALS[name] + " in fp16" * (is_layer and name != "torchao") for name in names)
 
 
 def _errors(stored: Result, target: Target) -> list[str]:

@@ -117,6 +117,7 @@ RIVALS = {
     "cudnn": "SDPA on cuDNN",
     "flash": "SDPA on FlashAttention-2",
     "liger": "Liger",
+    "torchao": "torchao's fp8, compiled",
     "sdpa": "SDPA on nested tensors",
     "copy_of_input": "a copy of the input",
     "torch": "`nn.MultiheadAttention` on nested tensors",
