@@ -71,7 +71,10 @@ class NoiseModel:
                 moves = np.abs(np.log(new.value / old.value))
                 known = np.isfinite(moves) & (old.launches[traced] == new.launches[traced])
                 self._moves[known, index] = moves[known]
-        traced_moves = self._moves[(self._clocks == "host") & (base.launches[traced] != 0)]
+        self._is_evidence = np.isin(np.arange(len(series)), [key.row for key in distinct(series)])
+        traced_moves = self._moves[
+            self._is_evidence & (self._clocks == "host") & (base.launches[traced] != 0)
+        ]
         self._traced_host_moves = traced_moves[~np.isnan(traced_moves)]
 
     def of(self, row: int) -> Noise:
@@ -90,6 +93,7 @@ class NoiseModel:
             assumed, least = math.hypot(assumed, resolution), max(least, resolution / 2)
         with np.errstate(invalid="ignore"):
             similar = (self._clocks == clock) & (np.abs(self._lengths - self._lengths[row]) < _SIMILAR)
+        similar &= self._is_evidence
         if clock == "host":
             assumed = self._assumed_on_host(row, self._moves[similar])
         typical = _typical(self._moves[similar], assumed)
@@ -114,6 +118,11 @@ class NoiseModel:
         with np.errstate(all="ignore"):
             widths = [(side.high[row] - side.low[row]) / side.value[row] for side in (self._base, self._head)]
         return math.hypot(*(width for width in widths if math.isfinite(width))) / (2 * 2.576)
+
+
+def distinct(series: Sequence[SeriesKey]) -> list[SeriesKey]:
+    """Where a benchmark's parameters have changed, those that stayed have a row in each set of them."""
+    return list({key.name: key for key in series}.values())
 
 
 def clock_of(key: SeriesKey, on_gpu: bool) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from perftrack.judge.causes import causes_of, package_changes, platform_changes
 from perftrack.judge.changes import traced_rows
-from perftrack.judge.noise import Noise, NoiseModel, clock_of
+from perftrack.judge.noise import Noise, NoiseModel, clock_of, distinct
 from perftrack.judge.statistics import FAMILY_ERROR_RATE, log_rise, ratio_within
 from perftrack.judge.thresholds import Thresholds
 from perftrack.judge.verdict import Comparison
@@ -164,7 +164,7 @@ class StoredPair:
         for name in base.peers.keys() & head.peers.keys():
             with np.errstate(all="ignore"):
                 moves = np.log(head.peers[name] / base.peers[name])
-            for key in self._series:
+            for key in distinct(self._series):
                 if key.benchmark.unit == "seconds" and math.isfinite(moves[key.row]):
                     shifts.setdefault(clock_of(key, self._on_gpu), []).append(float(moves[key.row]))
         for clock, values in shifts.items():

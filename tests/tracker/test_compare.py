@@ -165,6 +165,20 @@ def test_the_peers_show_what_another_platform_did(tmp_path, head, platform, verd
     assert ("the peers of all device timings moved by a median of" in notes) == (head != timing(120))
 
 
+def test_a_new_shape_leaves_the_evidence_of_the_others_as_it_was(tmp_path):
+    other, intervals = "suite.Other.time_step", []
+    for added in (0, 1):
+        project = made_up(tmp_path / str(added), 3, {TIME: SHAPES, other: SHAPES[:3]})
+        for index, (count, card) in enumerate(((4, "a"), (4, "a"), (4 + added, "b"))):
+            moving = {
+                (TIME, SHAPES[n]): timing(100 + index * n, peer=200 + 4 * index * n) for n in range(count)
+            }
+            steady = {(other, shape): timing(100) for shape in SHAPES[:3]}
+            project.record(index, moving | steady, card=card)
+        intervals.append([row.ratio for row in judge(project).comparisons if row.comparable])
+    assert len(intervals[0]) == 7 and sorted(map(repr, intervals[0])) == sorted(map(repr, intervals[1]))
+
+
 def test_a_wall_time_fails_for_a_cost_that_is_felt_and_not_for_drift(tmp_path):
     project = made_up(tmp_path, 2, {WALL: SHAPES[:3]})
     for index, values in enumerate([(210, 210, 210), (223, 280, 2210)]):
