@@ -188,9 +188,8 @@ def _forward_launches(
         NORM=eps is not None,
         BLOCK_T=tile.tokens,
         BLOCK_D=tile.columns,
-        AHEAD=0
-        if eps is None or is_wide
-        else rows_ahead(target, dim),  # only reductions leave the memory idle
+        # Only reductions leave the memory idle.
+        AHEAD=0 if eps is None or is_wide else rows_ahead(target, dim),
         **shared,
     )
     return launch, _wide_row_launch("row_statistics", x, shared) if is_wide else None
