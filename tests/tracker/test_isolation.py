@@ -1,6 +1,7 @@
 """What a run imports, and which history it writes to."""
 
 import json
+import math
 
 import pytest
 
@@ -19,11 +20,15 @@ def setup(*args):
 @pytest.mark.parametrize("method", ["auto", "spawn"])
 def test_a_run_that_imports_another_copy_stops(tmp_path, method):
     toy = Toy(tmp_path, SUITE + LOADS_THE_WORKING_TREE)
-    toy.commit_kernel()
+    commit = toy.commit_kernel()
     # A CPU skips the wall times, which come first, before any setup.
     output = toy.asv("run", "main^!", "--launch-method", method, "-b", "^(?!.*time_wall)", status=1)
     assert "not from the commit under test" in output
     assert not list(toy.path.glob("results/*/*-*.json"))
+    # A whole run stops too. It may have stored those skips, but no value.
+    assert "not from the commit under test" in toy.asv("run", "main^!", "--launch-method", method, status=1)
+    stored = toy.values(commit) if list(toy.path.glob("results/*/*-*.json")) else {}
+    assert all(".time_wall_" in name and math.isnan(value) for name, value in stored.items())
 
 
 def test_the_tracker_in_a_commit_is_not_the_one_that_measures(toy):
