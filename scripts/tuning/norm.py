@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,25 +20,13 @@ _AFFINE_ROWS = 32768
 
 def searches() -> Iterator[Search]:
     for norm, backward in itertools.product((False, True), repeat=2):
-        direction = "backward" if backward else "forward"
         shapes = [(32, 2**21 // dim, dim) for dim in _WIDTHS[norm]] + [(8, 512, 1024), (1, 1024, 2048)]
         for shape in shapes:
-            yield Search(
-                f"{'norm' if norm else 'plain'} {direction} {shape}",
-                f"perfkernels.norm._configs.{direction}_tile",
-                list(tiles(shape[2], norm, backward)),
-                functools.partial(_make_call, shape, norm, backward),
-                functools.partial(copy_call, shape[0] * shape[1] * shape[2] * 2 * (3 if backward else 2)),
-            )
+            make_call = functools.partial(_make_call, shape, norm, backward)
+            yield _tile_search("norm" if norm else "plain", shape, backward, make_call)
     for backward, dim in itertools.product((False, True), (1024, 1408, 2048)):
-        direction = "backward" if backward else "forward"
-        yield Search(
-            f"affine {direction} {dim}",
-            f"perfkernels.norm._configs.{direction}_tile",
-            list(tiles(dim, True, backward)),
-            functools.partial(_make_affine_call, dim, backward),
-            functools.partial(copy_call, _AFFINE_ROWS * dim * 2 * (3 if backward else 2)),
-        )
+        make_call = functools.partial(_make_affine_call, dim, backward)
+        yield _tile_search("affine", (_AFFINE_ROWS, dim), backward, make_call)
     for shape in ((32, 1024, 2048), (8, 512, 1024), (1, 1024, 2048), (1, 128, 768)):
         yield Search(
             f"partials {shape}",
@@ -46,6 +35,17 @@ def searches() -> Iterator[Search]:
             functools.partial(_make_call, shape, True, True),
             functools.partial(copy_call, shape[0] * shape[1] * shape[2] * 2 * 3),
         )
+
+
+def _tile_search(kind: str, shape: tuple[int, ...], backward: bool, make_call: Callable[..., Any]) -> Search:
+    direction = "backward" if backward else "forward"
+    return Search(
+        f"{kind} {direction} {shape}",
+        f"perfkernels.norm._configs.{direction}_tile",
+        list(tiles(shape[-1], kind != "plain", backward)),
+        make_call,
+        functools.partial(copy_call, math.prod(shape) * 2 * (3 if backward else 2)),
+    )
 
 
 def tiles(dim: int, norm: bool, backward: bool) -> Iterator[Tile]:
