@@ -1,7 +1,6 @@
 """The kernels that a call launches, as torch's profiler and Triton see them."""
 
 import dataclasses
-import gc
 import hashlib
 import io
 import json
@@ -120,26 +119,26 @@ def triton_launches(call: Call) -> dict[str, list[dict[str, Any]]]:
     from triton import knobs
     from triton.compiler import CompiledKernel
 
-    handles: list[int] = []
+    launches: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    stock = CompiledKernel.launch_metadata
 
-    def note(launch: Any) -> None:
-        if launch is not None:
-            handles.append(launch.get()["function"])
+    def note(kernel: Any, *arguments: Any) -> Any:
+        metadata = stock(kernel, *arguments)
+        launches[kernel.name].append(_describe(kernel))
+        return metadata
+
+    def hook(_: Any) -> None:
+        """It gets no binary, but makes launchers that bypass Triton's ask for the metadata too."""
 
     if call.prepare:
         call.prepare()
-    knobs.runtime.launch_enter_hook.add(note)
+    knobs.runtime.launch_enter_hook.add(hook)
+    CompiledKernel.launch_metadata = note
     try:
         call.run()
     finally:
-        knobs.runtime.launch_enter_hook.remove(note)
-
-    launches: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    if handles:
-        # The hook gives only a driver handle, and Triton keeps no index from handles to kernels.
-        loaded = {item.function: item for item in gc.get_objects() if type(item) is CompiledKernel}
-        for kernel in (loaded[handle] for handle in handles if handle in loaded):
-            launches[kernel.name].append(_describe(kernel))
+        CompiledKernel.launch_metadata = stock
+        knobs.runtime.launch_enter_hook.remove(hook)
     return launches
 
 

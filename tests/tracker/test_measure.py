@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import platform
@@ -188,6 +189,8 @@ def test_the_trace_describes_triton_kernels_and_a_graph_replays_them():
         torch.randn(shape, device="cuda", requires_grad=True) for shape in ((2, 64, 256), (2, 256), (2, 256))
     ]
     backward = Workload(fused_modulate, inputs).call("backward")
+    backward()
+    gc.freeze()  # as a worker does after importing a model's library, which hides the binaries from gc
     kernels = trace_kernels(backward)
     assert [(kernel.name, kernel.count, kernel.spills) for kernel in kernels] == [
         ("modulate_backward", 1, 0),
