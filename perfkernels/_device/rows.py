@@ -50,8 +50,13 @@ def largest_of(chunks):
 
 
 @triton.jit
+def first_axis_absmax(values):
+    return tl.max(magnitude_bits(values), 0).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def chunks_absmax(chunks):
-    return tl.max(magnitude_bits(largest_of(chunks)), 0).to(tl.float32, bitcast=True)
+    return first_axis_absmax(largest_of(chunks))
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from perfkernels._device.host import Chunks, portable_chunks
+from perfkernels._device.host import ROTATION_BLOCK, Chunks, portable_chunks
 from perfkernels._runtime.launch import next_power_of_2
 from perfkernels._runtime.target import HOPPER, Feature, for_width, table
 
@@ -72,15 +72,19 @@ def _hopper_row_tile(dim: int, sum_columns: bool, rotates: bool) -> RowTile | No
     return for_width(tiles, dim) if dim > 512 else None
 
 
+def _padded(dim: int, rotates: bool) -> int:
+    return next_power_of_2(max(dim, ROTATION_BLOCK if rotates else 16))
+
+
 def _portable_row_tile(dim: int, sum_columns: bool, rotates: bool) -> RowTile:
-    columns = next_power_of_2(max(dim, 32 if rotates else 16))
+    columns = _padded(dim, rotates)
     warps = max(columns // 1024, 4)
     return RowTile(max(1024 // columns, 1), warps, programs_per_sm=16 // warps if sum_columns else 0)
 
 
 def row_chunk(tile: RowTile, dim: int, rotates: bool) -> int:
     """Rotating is bound by arithmetic, so such a row is not padded to a power of two."""
-    padded = next_power_of_2(max(dim, 32 if rotates else 16))
+    padded = _padded(dim, rotates)
     return min(padded, tile.warps * 32 * 8) if rotates and dim < padded else padded
 
 

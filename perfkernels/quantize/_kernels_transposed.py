@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from perfkernels._device.codes import fast_codes, magnitude_bits
+from perfkernels._device.codes import fast_codes
 from perfkernels._device.rotation import BLOCK, load_factors
-from perfkernels._device.rows import largest_of, row_starts
+from perfkernels._device.rows import first_axis_absmax, largest_of, row_starts
 
 
 @triton.jit
@@ -74,8 +74,7 @@ def rotated_column_maxima(
             THIRD,
         )
         largest = largest_of(values + (largest,))  # noqa: RUF005
-    bits = tl.max(magnitude_bits(largest), 0)
-    tl.store(maxima_ptr + part * DIM + columns, bits.to(tl.float32, bitcast=True), columns < DIM)
+    tl.store(maxima_ptr + part * DIM + columns, first_axis_absmax(largest), columns < DIM)
 
 
 @triton.jit
@@ -101,7 +100,7 @@ def quantize_rotated_columns(
     values = _rotated_tile(
         w_ptr, second_ptr, third_ptr, smoothing_ptr, top, columns[None, :], ROWS, DIM, STRIDE, SECOND, THIRD
     )
-    absmax = tl.max(magnitude_bits(maxima), 0).to(tl.float32, bitcast=True)
+    absmax = first_axis_absmax(maxima)
     codes = ()
     for place in tl.static_range(BLOCK):
         codes += (fast_codes(values[place], absmax[None, :]),)
