@@ -15,6 +15,4 @@ def prefetch_rows(matrix_ptr, row, rows, DIM: tl.constexpr, COUNT: tl.constexpr)
     BYTES: tl.constexpr = COUNT * DIM * matrix_ptr.dtype.element_ty.primitive_bitwidth // 128 * 16
     if BYTES > 0 and row + COUNT <= rows:
         address = (matrix_ptr + row.to(tl.int64) * DIM).to(tl.int64) & -16
-        tl.inline_asm_elementwise(
-            _BULK, "=r,l,r", [address, tl.full((), BYTES, tl.int32)], tl.int32, False, 1
-        )
+        tl.inline_asm_elementwise(_BULK, "=r,l,r", [address, BYTES], tl.int32, False, 1)

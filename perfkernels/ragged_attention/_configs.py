@@ -12,6 +12,10 @@ FP32_PRECISION = "tf32x3"
 HOPPER_FORWARD = "_kernels_hopper:attention_forward_hopper"
 # The mean lengths from which a call takes the kernels for long sequences, and may sum dq in any order.
 LONG_FORWARD, LONG_BACKWARD, ANY_ORDER = 128, 128, 512
+# Under this mean length, much of a step of 64 keys would be padding.
+SHORT_FORWARD = 96
+# A wider head's own copies keep the memory busy.
+WIDEST_PREFETCHED_HEAD = 64
 # The most tokens that those kernels can address, and the bytes of L2 cache that they plan to fill.
 RAGGED_ROWS = 2**30
 L2_SHARE = 8 * 2**20
@@ -55,6 +59,7 @@ _FORWARD = {
     256: Tile(64, 64, 4, 1),
     512: Tile(64, 64, 8, 1),
 }
+_SHORT_FORWARD = {64: Tile(64, 32, 4, 3)}
 _NARROW_GRADIENTS = {
     64: Tile(64, 32, 4, 3),
     80: Tile(64, 32, 4, 3, 64, 64, tail=16),
@@ -91,12 +96,14 @@ def _long_backward(dim: int, mean_length: float) -> Pipeline | None:
     return for_width(_LONG_BACKWARD, dim) if dim > 32 and mean_length >= LONG_BACKWARD else None
 
 
-def _wgmma_forward_tile(dim: int, itemsize: int, align: int) -> Tile | None:
-    tile = for_width(_FORWARD, dim) if itemsize == 2 and align >= 8 else None  # it copies 16 bytes at a time
+def _wgmma_forward_tile(dim: int, itemsize: int, align: int, mean_length: float) -> Tile | None:
+    if itemsize != 2 or align < 8:  # it copies 16 bytes at a time
+        return None
+    tile = for_width(_FORWARD | _SHORT_FORWARD if mean_length < SHORT_FORWARD else _FORWARD, dim)
     return tile and tile._replace(kernel=HOPPER_FORWARD)
 
 
-def _portable_tile(dim: int, itemsize: int, *_: int) -> Tile:
+def _portable_tile(dim: int, itemsize: int, *_: float) -> Tile:
     if itemsize == 4:
         return Tile(32, 32, 4, 2, 128, 64 if dim <= 64 else 32)
     return Tile(64, 32, 4, 2, 128, 128 if dim <= 128 else 64)

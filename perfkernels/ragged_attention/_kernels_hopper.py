@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from triton.language.extra.cuda import gdc_wait
 
 from perfkernels._device.hopper import copy_to_shared
+from perfkernels._device.prefetch import prefetch_rows
 from perfkernels.ragged_attention._kernels import (
     INFINITY,
     LOG2_E,
@@ -173,10 +174,12 @@ def attention_forward_hopper(
     HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, ALIGN: gl.constexpr, PACKED: gl.constexpr,
     CAUSAL: gl.constexpr, WINDOW: gl.constexpr, PDL: gl.constexpr, BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr, BLOCK_D: gl.constexpr, TAIL: gl.constexpr, STAGES: gl.constexpr,
+    AHEAD: gl.constexpr,
 ):  # fmt: skip
     """One program owns BLOCK_M queries of one head of one sequence.
 
-    It reads them and that head's keys and values once, and writes their rows of y.
+    It reads them and that head's keys and values once, and writes their rows of y. The heads of a block
+    share the prefetch of as many packed rows, AHEAD rows earlier, where later programs will be.
     """
     slot, head, _ = _assignment(HEADS, DIM, DIM, True)
     gdc_wait()
@@ -207,6 +210,10 @@ def attention_forward_hopper(
             _start_block_copy(value_stages, v, stage, True, DIM)
         elif stage * BLOCK_N < keys:  # the first step closes this group
             _start_copy(value_stages, stage, _skip(v, stage * BLOCK_N), DIM)
+    if AHEAD > 0:
+        share = head.to(gl.int32) * (BLOCK_M // HEADS)
+        if start >= AHEAD and share < rows:
+            prefetch_rows(q_ptr, start - AHEAD + share, tokens, 3 * HEADS * DIM, BLOCK_M // HEADS)
 
     LAYOUT: gl.constexpr = product_layout(BLOCK_M, BLOCK_D, gl.num_warps())
     ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)

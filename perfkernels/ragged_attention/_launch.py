@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from perfkernels._device.host import rows_ahead
 from perfkernels._runtime.launch import Launch, ceil_div, common_alignment, next_power_of_2
 from perfkernels._runtime.plans import plan_cache
 from perfkernels._runtime.target import target_of
@@ -123,7 +124,8 @@ def _forward_plan(problem: Problem, strides: Strides) -> Launch | _configs.Pipel
     if pipeline := _long_pipeline(_configs.forward_pipeline, problem, strides):
         return pipeline
     align = common_alignment(problem.dim, *(step for layout in strides for step in layout[:2]))
-    tile = _configs.forward_tile(target_of(problem.device), problem.dim, problem.dtype.itemsize, align)
+    sizes = problem.dim, problem.dtype.itemsize, align, problem.mean_length
+    tile = _configs.forward_tile(target_of(problem.device), *sizes)
     return _launch("attention_forward", problem, tile, strides)
 
 
@@ -143,7 +145,7 @@ def _backward_launches(
 def _launch(
     kernel: str, problem: Problem, tile: _configs.Tile, strides: Strides, *dy: tuple[int, ...]
 ) -> Launch:
-    heads, dim = problem.heads, problem.dim
+    heads, dim, target = problem.heads, problem.dim, target_of(problem.device)
     owns_keys = kernel == "key_gradients"
     tokens, owned_heads = (problem.key_tokens, problem.key_heads) if owns_keys else (problem.tokens, heads)
     steps: dict[str, Any] = {}
@@ -156,6 +158,7 @@ def _launch(
     padded = max(next_power_of_2(dim), 16)
     columns = min(tile.columns, padded)
     slots = tokens // tile.rows + problem.sequences + 2  # see `locate`
+    prefetches = problem.packed and dim <= _configs.WIDEST_PREFETCHED_HEAD
     return Launch(
         f"ragged_attention.{tile.kernel or f'_kernels:{kernel}'}",
         slots * owned_heads * ceil_div(dim - tile.tail, columns),
@@ -163,12 +166,13 @@ def _launch(
         **problem.arguments,
         **{name: step // align for name, step in steps.items()},
         ALIGN=align,
-        PDL=target_of(problem.device).has_pdl,
+        PDL=target.has_pdl,
+        AHEAD=rows_ahead(target, 3 * heads * dim) if prefetches else 0,
         BLOCK_M=tile.rows,
         BLOCK_N=tile.step,
         BLOCK_D=min(tile.depth, padded),
         BLOCK_C=columns,
         TAIL=tile.tail,
         STAGES=tile.stages,
-        PRECISION=target_of(problem.device).fp32_precision(_configs.FP32_PRECISION),
+        PRECISION=target.fp32_precision(_configs.FP32_PRECISION),
     )

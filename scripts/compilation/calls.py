@@ -16,6 +16,7 @@ from perfkernels._runtime.plans import clear_plans
 from perfkernels.activation import gated
 from perfkernels.norm import residual
 from perfkernels.ragged_attention import _configs as attention_configs
+from perfkernels.ragged_attention.ops import attend_packed
 from perfkernels.rotary.ops import rotary
 
 HALF = torch.float16
@@ -127,6 +128,8 @@ def ragged_forms() -> None:
         with long_attention() if is_long else contextlib.nullcontext():
             attention = partial(perfkernels.ragged_attention, offsets=offsets, **options)
             _step(attention, (900, 32, dim), *[(900, 16, dim)] * 2)
+    for ends in ([0, 1, 258, 2000], [*range(0, 2001, 40)]):  # each size of step, far enough in to prefetch
+        attend_packed(torch.empty(2000, 3072, dtype=HALF), 16, torch.tensor(ends), None, None, False)
 
 
 def _step(function: Callable[..., Tensor], *shapes: tuple[int, ...], dtype: torch.dtype = HALF) -> None:

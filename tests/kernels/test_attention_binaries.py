@@ -37,6 +37,7 @@ def ragged(lengths=(3,), dim=128):
 def wide_ragged():
     for dim in (64, 128, 512):
         ragged(dim=dim)
+    ragged([100], dim=64)  # a narrow head has another tile for all but the shortest
 
 
 def long_ragged():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
 from perfkernels._runtime import backend
-from perfkernels.ragged_attention import reference
+from perfkernels.ragged_attention import _configs, reference
 from perfkernels.ragged_attention.ops import attend, attend_packed, ragged_attention
 from scripts.compilation.calls import long_attention
 from tests.kernels.support import (
@@ -130,6 +130,26 @@ def test_wide_heads_in_float32(dim):
 def test_long_sequences(dim):
     lengths = [4096, 1, 1300, 255]
     check_step(operands(lengths, 2, dim, torch.bfloat16), lengths, causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("filler", [0, 900], ids=["short steps", "long steps"])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": 40}])
+@pytest.mark.parametrize("dim", [16, 64])
+def test_narrow_heads_at_both_sizes_of_step(dim, options, filler):
+    lengths = [1, 16, 17, 32, 33, 49, 64, 81, 200, filler + 100]
+    assert (sum(lengths) / len(lengths) < _configs.SHORT_FORWARD) == (not filler)
+    check_step(operands(lengths, 2, dim), lengths, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("longest", [70, 300])
+@pytest.mark.parametrize(("heads", "dim"), [(12, 64), (128, 16)])
+def test_prefetching_packed_rows_changes_no_bit(heads, dim, longest):
+    lengths = torch.randint(longest, (100,)).tolist()
+    qkv, offsets = randn(sum(lengths), 3, heads, dim, dtype=torch.half), offsets_of(lengths)
+    packed = attend_packed(qkv.flatten(1), heads, offsets, None, longest, False)
+    assert torch.equal(packed, ragged_attention(*qkv.unbind(1), offsets).flatten(1))
 
 
 @pytest.fixture(params=[True, False], ids=["deterministic", "any order"])
