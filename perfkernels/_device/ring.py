@@ -3,6 +3,9 @@
 A ring is two barriers for each stage, "full" and "empty". The kernel allocates the stages themselves. Each
 side counts its own stage and phase. Consumers start at phase 0. The producer starts at phase 1, which a new
 barrier counts as passed, so that its first round does not wait.
+
+Make no ring that goes unused. Triton would give its memory to other data, and the card may write a barrier
+back over that data when it switches between processes.
 """
 
 from triton.experimental import gluon

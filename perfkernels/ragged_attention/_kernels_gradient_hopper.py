@@ -305,9 +305,9 @@ def long_attention_backward(
         stages = gl.allocate_shared_memory(
             q_desc.dtype, [3, BLOCK_ROWS, ROWS], gl.NVMMASharedLayout(128, 16, rank=2)
         )
+        dscores_pipeline = (stages, make_ring(3, 1, PRODUCERS=CONSUMERS))
     else:
-        stages = lse_stages  # unused, but a warpgroup cannot be passed None
-    dscores_pipeline = (stages, make_ring(3, 1, PRODUCERS=CONSUMERS))
+        dscores_pipeline = shared[0]  # unused, but a warpgroup cannot be passed None
     pointers = (offsets_ptr, key_offsets_ptr if CROSS else offsets_ptr, counter_ptr, lse_ptr, delta_ptr)
     sizes = (sequences, tokens, key_tokens, slots, heads_together)
     outputs = (dk_ptr, dv_ptr, (workspace_ptr if WITH_DQ else lse_ptr, tokens), scale)

@@ -36,6 +36,18 @@ def faults_of(binary: Any, card: Card) -> Iterator[str]:
         yield "multiplies without tensor cores"
     if "matmul" in binary.name and not multiplies:
         yield "has no matmul"
+    if has_unkept_barrier(layouts):
+        yield "has a barrier whose memory can be reused"
+
+
+def has_unkept_barrier(ttgir: str) -> bool:
+    """Triton gives a dead barrier's memory to other data, and the card may write the barrier back over that.
+
+    A barrier is safe if it is passed to the warps, and so lives to their end, or if Triton invalidates it.
+    """
+    barriers = set(re.findall(r"(%\w+) = ttg\.local_alloc : \(\) -> !ttg\.memdesc<\d+x1xi64", ttgir))
+    passed = set(re.findall(r"%\w+", "".join(re.findall(r"ttg\.warp_specialize\(.*?\)", ttgir, re.DOTALL))))
+    return bool(barriers - passed) and "inval_barrier" not in ttgir
 
 
 def unreached(binaries: Sequence[Any], tuned: bool) -> set[str]:

@@ -16,6 +16,7 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
+from scripts.compilation.check import has_unkept_barrier
 from scripts.offline import compile_only
 from tests.kernels.support import outside_the_interpreter
 
@@ -67,6 +68,7 @@ def describe(binary):
         "shared_bytes": binary.metadata.shared,
         "wide_stores": bool(re.search(r"st\.global\S*\.v4|cp\.async\.bulk", binary.asm["ptx"])),
         "wgmma": "wgmma" in binary.asm["ptx"],
+        "unkept_barrier": has_unkept_barrier(binary.asm["ttgir"]),
     }
 
 

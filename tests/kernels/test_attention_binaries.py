@@ -42,8 +42,9 @@ def wide_ragged():
 
 def long_ragged():
     with long_attention():
-        y = perfkernels.ragged_attention(*leaves(3, 2, 128), torch.tensor([0, 3]), deterministic=False)
-        y.backward(torch.empty_like(y))
+        for ordered in (False, True):
+            y = perfkernels.ragged_attention(*leaves(3, 2, 128), torch.tensor([0, 3]), deterministic=ordered)
+            y.backward(torch.empty_like(y))
 
 
 def one_length():
@@ -69,9 +70,10 @@ def test_attention_fits_and_uses_the_cards_tensor_cores(calls, capability):
     assert any(binary["wgmma"] for binary in binaries) == (capability == 90)
 
 
-def test_the_kernels_for_long_sequences_fit_and_hardly_spill():
+def test_the_kernels_for_long_sequences_fit_hardly_spill_and_keep_their_barriers():
     binaries = [binary for binary in binaries_of(long_ragged, 90) if binary["name"].startswith("long_")]
-    assert len(binaries) == 2
+    assert len(binaries) == 3
+    assert [binary for binary in binaries if binary["unkept_barrier"]] == []
     assert all(b["stack_bytes"] <= 64 and b["shared_bytes"] <= SHARED_BYTES[90] for b in binaries), binaries
 
 
