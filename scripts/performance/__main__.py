@@ -18,7 +18,7 @@ def main() -> int:
     parser.add_argument("--check", action="store_true", help="write nothing; exit with 1 if a table differs")
     options = parser.parse_args()
     project = Project()
-    paths = project.folder / "docs/performance.md", project.folder / "README.md"
+    paths = [project.folder / page for page in ("docs/performance.md", "docs/switchback.md", "README.md")]
     if options.commit:
         commit = project.repository.resolve(options.commit)
     else:
@@ -28,8 +28,8 @@ def main() -> int:
     if len(found) != 1:
         raise PerftrackError(f"{commit[:8]} has {len(found)} sets of GPU results, and the tables need one.")
     blocks = {"provenance": tables.provenance(found[0], commit)} | runs.tables_of(project.results_dir)
-    for table in (tables.headlines, tables.targets, tables.losses, tables.timer, tables.measurements):
-        blocks[table.__name__] = table(found[0])
+    for name in ("headlines", "targets", "losses", "timer", "measurements", "outliers"):
+        blocks[name] = getattr(tables, name)(found[0])
     for path in paths:
         old = path.read_text()
         new = _BLOCK.sub(lambda block: f"{block[1]}\n{blocks[block[2]]}\n\n{block[3]}", old)

@@ -119,6 +119,27 @@ def measurements(stored: Result) -> str:
     return table(["Call", "Ours", "Peers", "Floor", "Other limits", "Our peak"], rows, 0)
 
 
+def outliers(stored: Result) -> str:
+    """For each recipe, the output's error and then the larger of the two gradients'."""
+
+    def cell(case: str, form: str) -> str:
+        names = (f"outliers.Linear.track_{part}_error({case!r}, {form!r})" for part in ("output", "gradient"))
+        return ", ".join(f"{100 * (stored.values[name] or math.nan):#.3g}%" for name in names)
+
+    cases = {
+        "weight": "One weight at 100 times the others' deviation",
+        "channels": "Four input channels × 100, and their weights ÷ 100",
+        "tokens": "Four tokens × 100, and their gradients ÷ 10",
+    }
+    forms = {
+        "global": "Default",
+        "rotate": "`rotate=True`",
+        "rotate+8-bit": "With the 8-bit weight gradient too",
+    }
+    rows = ([label, *(cell(case, form) for form in forms)] for case, label in cases.items())
+    return table(["Outliers", *forms.values()], rows, 3)
+
+
 def ratio(stored: Result, target: Target) -> float | None:
     ratios = []
     for name in _series_of(stored, target):
