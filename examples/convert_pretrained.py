@@ -9,7 +9,6 @@ A file holds passages separated by blank lines, or by lines with a lone %, as fo
 import argparse
 import copy
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,10 +25,15 @@ FORMS: dict[str, dict[str, Any]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("files", nargs="+", type=Path, metavar="TEXT_FILE")
+    parser.add_argument(
+        "files",
+        nargs="+",
+        type=argparse.FileType(encoding="utf-8-sig", errors="replace"),
+        metavar="TEXT_FILE",
+    )
     parser.add_argument("--model", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     options = parser.parse_args()
-    text = "\n\n".join(path.read_text(encoding="utf-8-sig", errors="replace") for path in options.files)
+    text = "\n\n".join(file.read() for file in options.files)
     passages = sorted((passage for passage in re.split(r"\n%?\n", text) if passage.strip()), key=len)
     if not passages:
         parser.error("the files hold no text")

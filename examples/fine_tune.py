@@ -9,7 +9,6 @@ Each file is a class, and holds passages between lines of one `%`. A fifth of th
 import argparse
 import statistics
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -61,14 +60,14 @@ def fine_tune(
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", help="a name on Hugging Face, or a folder")
-    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("files", type=argparse.FileType(encoding="utf-8-sig", errors="replace"), nargs="+")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     if len(options.files) < 2:
         parser.error("give at least two files, one for each class")
     transformers.logging.set_verbosity_error()
-    classes = [[text for text in path.read_text().split("\n%\n") if text.strip()] for path in options.files]
+    classes = [[text for text in file.read().split("\n%\n") if text.strip()] for file in options.files]
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     passages = [text for texts in classes for text in texts]
     encoded = tokenizer(passages, padding=True, truncation=True, max_length=128, return_tensors="pt")

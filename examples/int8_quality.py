@@ -8,7 +8,6 @@ between the converted weights' gradient, as one vector, and the true one. It nee
 
 import argparse
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -70,11 +69,13 @@ def loss_and_gradient(model: Any, batch: dict[str, Tensor], weights: list[Tensor
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", help="a name on Hugging Face, or a folder")
-    parser.add_argument("text", type=Path, help="a file of English")
+    parser.add_argument(
+        "text", type=argparse.FileType(encoding="utf-8-sig", errors="replace"), help="a file of English"
+    )
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model, kind = load_model(options.model)
-    batch = make_batch(options.model, kind, options.text.read_text().replace("\n%\n", "\n\n"))
+    batch = make_batch(options.model, kind, options.text.read().replace("\n%\n", "\n\n"))
     model, batch = model.to(device), {name: tensor.to(device) for name, tensor in batch.items()}
 
     names = perfkernels.convert(model, min_features=1, verbose=False).converted

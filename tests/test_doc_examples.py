@@ -3,7 +3,10 @@
 import ast
 import inspect
 import re
+import runpy
+import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,3 +86,13 @@ def test_the_example_of_offsets_from_a_mask_gives_sdpas_result():
     exec(EXAMPLES["transformers-attention.md:3"], names)
     expected = torch.nn.functional.scaled_dot_product_attention(*[x[:, :, 0]] * 3, mask[:, None])
     torch.testing.assert_close(names["out"][:, :, 0], expected * mask[..., None])
+
+
+@pytest.mark.parametrize("command", ["convert_pretrained.py", "int8_quality.py MODEL", "fine_tune.py MODEL"])
+def test_an_example_names_a_missing_text_before_it_loads_a_model(command, monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    script, *arguments = command.split()
+    monkeypatch.setattr(sys, "argv", [script, *arguments, "missing.txt"])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(Path(__file__).parents[1] / "examples" / script), run_name="__main__")
+    assert "can't open 'missing.txt'" in capsys.readouterr().err

@@ -2,6 +2,8 @@ import argparse
 import importlib
 import re
 
+import torch
+
 from scripts.tuning.search import precompile, rank
 
 
@@ -14,6 +16,8 @@ def main() -> None:
     parser.add_argument("--top", type=int, default=5, help="candidates to print for each search")
     parser.add_argument("--capability", type=int, default=90, help="the card's, for compiling ahead")
     options = parser.parse_args()
+    if not torch.cuda.device_count():  # which does not start CUDA, so compiling can still fork
+        parser.error("there is no GPU")
     searches = importlib.import_module(f"scripts.tuning.{options.family}").searches()
     searches = [search for search in searches if re.search(options.only, search.label)]
     for search, candidates in zip(searches, precompile(searches, options.capability), strict=True):
