@@ -177,8 +177,6 @@ def _forward_launches(
     is_wide = eps is not None and dim > tile.columns
     chunks = ceil_div(x.tokens, tile.tokens)
     multiplier, exponent = reciprocal(chunks)
-    # Only reductions leave the memory idle, and a small input does not repay a prefetch.
-    ahead, rows = 0 if eps is None or is_wide else rows_ahead(target, dim), x.batch * x.tokens
     launch = Launch(
         "norm._kernels:modulate_forward",
         x.batch * chunks * ceil_div(dim, tile.columns),
@@ -186,11 +184,12 @@ def _forward_launches(
         chunks=chunks,
         multiplier=multiplier,
         exponent=exponent,
-        rows=rows if rows > 2 * ahead and x.is_contiguous(dim) else 0,
+        rows=x.batch * x.tokens if x.is_contiguous(dim) else 0,
         NORM=eps is not None,
         BLOCK_T=tile.tokens,
         BLOCK_D=tile.columns,
-        AHEAD=ahead,
+        # Only reductions leave the memory idle.
+        AHEAD=0 if eps is None or is_wide else rows_ahead(target, dim),
         **shared,
     )
     return launch, _wide_row_launch("row_statistics", x, shared) if is_wide else None
