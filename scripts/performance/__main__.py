@@ -28,8 +28,9 @@ def main() -> int:
     if len(found) != 1:
         raise PerftrackError(f"{commit[:8]} has {len(found)} sets of GPU results, and the tables need one.")
     blocks = {"provenance": tables.provenance(found[0], commit)} | runs.tables_of(project.results_dir)
-    for name in ("headlines", "targets", "losses", "timer", "measurements", "outliers"):
-        blocks[name] = getattr(tables, name)(found[0])
+    kernel_tables = tables.headlines, tables.targets, tables.losses, tables.timer, tables.measurements
+    for table in (*kernel_tables, tables.outliers):
+        blocks[table.__name__] = table(found[0])
     for path in paths:
         old = path.read_text()
         new = _BLOCK.sub(lambda block: f"{block[1]}\n{blocks[block[2]]}\n\n{block[3]}", old)
