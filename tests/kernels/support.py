@@ -21,11 +21,13 @@ def randn(*shape, dtype=torch.float32):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
 
-def step(function, inputs, dy):
-    """The output and the gradient of every input."""
+def step(function, inputs, dy=None, module=None):
+    """The output, and the gradients of the inputs and the module's parameters. Without `dy`, y serves."""
     leaves = [value.detach().requires_grad_() for value in inputs]
     y = function(*leaves)
-    return y.detach(), *torch.autograd.grad(y, leaves, dy.to(y.dtype))
+    trained = [p for p in module.parameters() if p.requires_grad] if module is not None else []
+    dy = y.detach() if dy is None else dy.to(y.dtype)
+    return y.detach(), *torch.autograd.grad(y, [*leaves, *trained], dy)
 
 
 def assert_as_accurate_as_torch(actual, torchs, exact, terms=0.0):

@@ -15,7 +15,7 @@ from benchmarks.emulation import emulated_linear
 from perfkernels._runtime import backend
 from perfkernels._runtime.plans import clear_plans
 from perfkernels.nn import AttentionBlock, SwitchBackLinear, SwitchBackMLP
-from tests.kernels.support import COMPILE_BACKEND, DEVICE, DTYPES, randn, run_python
+from tests.kernels.support import COMPILE_BACKEND, DEVICE, DTYPES, randn, run_python, step
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:.*deterministic:UserWarning")
 DIM = 32
@@ -59,10 +59,7 @@ def maths(module, quantized, x, mask=None):
 
 
 def run(module, x, dy, *extra, call=None):
-    x = x.detach().requires_grad_()
-    y = (module if call is None else call)(x, *extra)
-    leaves = [x, *(parameter for parameter in module.parameters() if parameter.requires_grad)]
-    return y.detach(), *torch.autograd.grad(y, leaves, dy.to(y.dtype))
+    return step(lambda x: (module if call is None else call)(x, *extra), [x], dy, module)
 
 
 def distance(actual, expected):

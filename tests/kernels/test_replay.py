@@ -17,6 +17,7 @@ from perfkernels._runtime.replay import PLAIN_CALLS, replayed
 from perfkernels.switchback import linear, steps
 from perftrack.measure.memory import peak_bytes
 from perftrack.measure.timers import Call
+from tests.kernels import support
 from tests.kernels.support import COMPILE_BACKEND, DEVICE, randn
 
 LAYERS = {
@@ -39,11 +40,7 @@ def new_input():
 
 
 def step(layer, x):
-    x = x.detach().requires_grad_()
-    y = layer(x)
-    return y.detach(), *torch.autograd.grad(
-        y, [x, *(p for p in layer.parameters() if p.requires_grad)], y.detach()
-    )
+    return support.step(layer, [x], module=layer)
 
 
 def until_replayed(call):

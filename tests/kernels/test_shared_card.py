@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import perfkernels
-from tests.kernels.support import randn
+from tests.kernels.support import randn, step
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("shared card")]
 
@@ -54,13 +54,7 @@ def test_kernels_with_barriers_repeat_their_bits(name):
     function, shapes = CALLS[name]()
     inputs = [randn(*shape, dtype=torch.bfloat16) for shape in shapes]
     dy = torch.randn_like(function(*inputs))
-    parameters = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
-
-    def results():
-        leaves = [value.detach().requires_grad_() for value in inputs]
-        y = function(*leaves)
-        return y, *torch.autograd.grad(y, [*leaves, *parameters], dy)
-
+    results = partial(step, function, inputs, dy, function if isinstance(function, torch.nn.Module) else None)
     first, differing = results(), 0
     for _ in range(100):  # with no wait for the device, so that this process's turns end inside its kernels
         differing += torch.stack([(a != b).any() for a, b in zip(first, results(), strict=True)]).any()
