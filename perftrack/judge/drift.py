@@ -50,7 +50,7 @@ class DriftEstimator:
             # A slow host delays short calls and hardly long ones, so a wall time goes by its own peer.
             if key.benchmark.wall and own is not None:
                 return Drift(own, "own peer", at_ends)
-            if len(shifts := _shifts(track.best_peer, self._rows[key.benchmark.wall], *sides)):
+            if len(shifts := self._peer_shifts(self._rows[key.benchmark.wall], *sides)):
                 # One peer is as noisy as the series, so all are pooled unless this one clearly stands apart.
                 pooled = float(np.median(shifts))
                 if own is not None and abs(own - pooled) > max(_APART * step.noise, abs(pooled) / 2):
@@ -59,7 +59,15 @@ class DriftEstimator:
         return self._common_shift(step)
 
     def _own_shift(self, key: SeriesKey, before: Integers, after: Integers) -> float | None:
-        return next(map(float, _shifts(self._track.best_peer, np.array([key.row]), before, after)), None)
+        return next(map(float, self._peer_shifts(np.array([key.row]), before, after)), None)
+
+    def _peer_shifts(self, rows: Integers, before: Integers, after: Integers) -> Floats:
+        """Of the best peer that both sides have. One that is added or dropped says nothing of the machine."""
+        best = np.full((2, len(rows)), np.nan)
+        for values in self._track.peers.values():
+            sides = _medians(values, rows, before, after)
+            best = np.fmin(best, np.where(np.isnan(sides).any(axis=0), np.nan, sides))
+        return _shifts(best)
 
     def _common_shift(self, step: Step) -> Drift:
         """The shift that nearly all series with unchanged kernels share."""
@@ -67,7 +75,7 @@ class DriftEstimator:
         rows = rows[track.launches[rows, step.before] == track.launches[rows, step.after]]
         before = np.arange(max(step.old.first, step.before - _WINDOW + 1), step.before + 1)
         after = np.arange(step.after, min(step.new.last + 1, step.after + _WINDOW))
-        shifts = _shifts(track.value, rows, before, after)
+        shifts = _shifts(_medians(track.value, rows, before, after))
         if len(shifts) < _MIN_SERIES:
             return Drift()
         common = float(np.median(shifts))
@@ -102,11 +110,14 @@ def _sample(level: Level) -> Integers:
     return np.unique(np.linspace(level.first, level.last, 2 * _WINDOW).round().astype(int))
 
 
-def _shifts(table: Floats, rows: Integers, before: Integers, after: Integers) -> Floats:
+def _medians(table: Floats, rows: Integers, before: Integers, after: Integers) -> Floats:
+    return np.stack([_row_medians(table[np.ix_(rows, columns)]) for columns in (before, after)])
+
+
+def _shifts(medians: Floats) -> Floats:
     """The log ratio of each row that has positive values on both sides."""
-    old, new = (_row_medians(table[np.ix_(rows, columns)]) for columns in (before, after))
-    known = (old > 0) & (new > 0)
-    return np.log(new[known] / old[known])
+    old, new = medians[:, (medians > 0).all(axis=0)]
+    return np.log(new / old)
 
 
 def _row_medians(table: Floats) -> Floats:

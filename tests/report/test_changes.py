@@ -142,6 +142,7 @@ def test_steps_follow_a_series_direction_and_odd_values_or_wall_drift_make_none(
 
 
 FLAT, STEP, BUMP = [1.0] * 12, [1.0] * 6 + [1.1] * 6, [1.0] * 4 + [1.1] * 4 + [1.0] * 4
+JOINED = [{"eager": 1.1}] * 6 + [{"eager": 1.1, "cudnn": 1.0}] * 6
 # By machine: the values, the peer's, whether the kernel changes with the value, and what the second run has.
 SCENARIOS = {
     "commit": (STEP, FLAT, False, {}, [("regression", True)]),
@@ -149,6 +150,8 @@ SCENARIOS = {
     "peers too": (STEP, STEP, False, {}, [("machine", False)]),
     "peers alone": (FLAT, STEP, False, {}, []),
     "more than peers": ([v * v for v in STEP], STEP, False, {}, [("regression", True)]),
+    "a peer joins": (STEP[::-1], JOINED, True, {}, [("improvement", False)]),
+    "a peer leaves": (STEP, JOINED[::-1], True, {}, [("regression", True)]),
     "card": (STEP, STEP, False, {"card": "bb"}, [("platform", False)]),
     "card, same peers": (STEP, FLAT, False, {"card": "bb"}, [("platform", True)]),
     "card and kernel": (STEP, FLAT, True, {"card": "bb"}, [("regression", True)]),
@@ -165,7 +168,8 @@ def changes(tmp_path_factory):
     for machine, (values, peers, relaunched, identity, _) in SCENARIOS.items():
         for n, (value, peer) in enumerate(zip(values, peers, strict=True)):
             launch = kernel(64 if relaunched and value > 1 else 32)
-            timing = Measured(value, {"peers": {"eager": peer}, "kernels": [launch]})
+            named = peer if isinstance(peer, dict) else {"eager": peer}
+            timing = Measured(value, {"peers": named, "kernels": [launch]})
             series = {(names[0], ""): timing, (names[1], ""): Measured(launch["registers"])}
             project.record(n, series, machine, run=f"run{n // 6}", **(identity if n >= 6 else {}))
     project.publish()
