@@ -50,7 +50,8 @@ class DriftEstimator:
             # A slow host delays short calls and hardly long ones, so a wall time goes by its own peer.
             if key.benchmark.wall and own is not None:
                 return Drift(own, "own peer", at_ends)
-            if len(shifts := self._peer_shifts(self._rows[key.benchmark.wall], *sides)):
+            on_host = key.benchmark.wall or key.benchmark.entry.get("subject") == "first call"
+            if len(shifts := self._peer_shifts(self._rows[on_host], *sides)):
                 # One peer is as noisy as the series, so all are pooled unless this one clearly stands apart.
                 pooled = float(np.median(shifts))
                 if own is not None and abs(own - pooled) > max(_APART * step.noise, abs(pooled) / 2):

@@ -141,6 +141,23 @@ def test_steps_follow_a_series_direction_and_odd_values_or_wall_drift_make_none(
     assert found == {"a.track_rate": "regression", "a.track_score": "improvement"}
 
 
+@pytest.mark.parametrize(("host", "kind"), [(1.5, "machine"), (1.0, "regression")])
+def test_a_first_call_drifts_with_the_host_and_not_with_the_card(tmp_path, host, kind):
+    rises = {"a.track_first_call": 1.5, "a.time_wall_step": host, "a.time_step": 1.0}
+    project = MadeUp(tmp_path, ["Commit"] * 12, {name: [] for name in rises})
+    project.declare("a.track_first_call", unit="seconds", subject="first call")
+    for n in range(12):
+        values = {name: rise ** (n // 6) for name, rise in rises.items()}
+        series = {
+            (name, ""): Measured(value, {"peers": {"eager": value}} if ".time_" in name else {})
+            for name, value in values.items()
+        }
+        project.record(n, series, run=f"run{n // 6}")
+    project.publish()
+    with (project.html / "changes.csv").open(newline="") as stream:
+        assert {row["benchmark"]: row["kind"] for row in csv.DictReader(stream)}["a.track_first_call"] == kind
+
+
 FLAT, STEP, BUMP = [1.0] * 12, [1.0] * 6 + [1.1] * 6, [1.0] * 4 + [1.1] * 4 + [1.0] * 4
 JOINED = [{"eager": 1.1}] * 6 + [{"eager": 1.1, "cudnn": 1.0}] * 6
 # By machine: the values, the peer's, whether the kernel changes with the value, and what the second run has.
