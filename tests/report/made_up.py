@@ -1,5 +1,6 @@
 """A project in a temporary folder whose commits and results are made up, written without perftrack's code."""
 
+import csv
 import json
 import math
 import re
@@ -34,6 +35,12 @@ class Measured:
     details: dict[str, Any] | None = field(default_factory=dict)
     """Its fields in the side file; None leaves it out."""
     samples: list[float] | None = None
+
+
+def csv_rows(path: Path) -> list[dict[str, str]]:
+    """The rows of a published CSV file."""
+    with path.open(newline="") as stream:
+        return list(csv.DictReader(stream))
 
 
 def kernel(registers: int = 32, name: str = "fused") -> dict[str, Any]:

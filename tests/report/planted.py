@@ -1,12 +1,11 @@
 """A noisy made-up history with known 5% steps and a 5% slowdown of the whole machine."""
 
-import csv
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from tests.report.made_up import MadeUp, Measured, kernel
+from tests.report.made_up import MadeUp, Measured, csv_rows, kernel
 
 SIZE = 1.05
 _SHAPES = [f"rows={rows}" for rows in (64, 512, 4096, 8192, 32768)]
@@ -59,8 +58,9 @@ def plant_history(
 
 def score(project: MadeUp, plants: list[Plant]) -> tuple[list[Plant], list[dict[str, str]]]:
     """The plants that no published range of commits holds, and the blamed changes that hold no plant."""
-    with (project.html / "changes.csv").open(newline="") as stream:
-        blamed = [row for row in csv.DictReader(stream) if row["kind"] in ("regression", "improvement")]
+    blamed = [
+        row for row in csv_rows(project.html / "changes.csv") if row["kind"] in ("regression", "improvement")
+    ]
     indices = {commit: index for index, commit in enumerate(project.commits)}
 
     def holds(row: dict[str, str], plant: Plant) -> bool:

@@ -1,6 +1,5 @@
 """What a kernel engineer asks of the pages, in Chromium, on a history whose answers are known."""
 
-import csv
 import json
 import re
 import shutil
@@ -9,6 +8,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from tests.report import story as s
+from tests.report.made_up import csv_rows
 from tests.report.visitor import OVERLAPS, address
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -38,8 +38,7 @@ def test_a_wall_times_speed_up_is_one_number_and_follows_from_the_times_beside_i
     page = visitor.open(address("benchmark", name=s.WALL))
     assert "1.08×: 187 µs against 202 µs eager, in turn" in visitor.hover("#history", -1)
     assert "1.08×" in page.inner_text("#figures")
-    with (story.html / "current.csv").open(newline="") as stream:
-        row = next(row for row in csv.DictReader(stream) if row["benchmark"] == s.WALL)
+    row = next(row for row in csv_rows(story.html / "current.csv") if row["benchmark"] == s.WALL)
     numbers = [float(row[name]) for name in ("value", "value_beside_peer", "peer_value", "speedup")]
     assert numbers == pytest.approx([380e-6, 187e-6, 202e-6, 202 / 187])
     assert "| 187 µs (380 µs alone) | 202 µs | 1.08× eager |" in (story.html / "summary.md").read_text()

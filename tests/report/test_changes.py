@@ -1,6 +1,5 @@
 """Which steps are found, and who is blamed for them."""
 
-import csv
 import re
 from types import SimpleNamespace
 
@@ -10,7 +9,7 @@ import pytest
 from perftrack.asv_plugin.publish import partition
 from perftrack.judge.pairs import pairs_to_judge
 from perftrack.judge.steps import fit_series
-from tests.report.made_up import MadeUp, Measured, kernel
+from tests.report.made_up import MadeUp, Measured, csv_rows, kernel
 from tests.report.planted import plant_history, score
 
 pytestmark = pytest.mark.xdist_group("report")
@@ -70,10 +69,9 @@ def test_an_entry_accepts_the_regression_it_was_added_for_and_no_other(tmp_path)
         project.record(n, {(f"a.peakmem_{name}", ""): Measured(v) for name, v in values.items()})
     project.publish()
     found = {name: [] for name in rises}
-    with (project.html / "changes.csv").open(newline="") as stream:
-        for row in csv.DictReader(stream):
-            assert (row["open"] == "True") == (not row["accepted"])
-            found[row["benchmark"].removeprefix("a.peakmem_")].append(row["accepted"])
+    for row in csv_rows(project.html / "changes.csv"):
+        assert (row["open"] == "True") == (not row["accepted"])
+        found[row["benchmark"].removeprefix("a.peakmem_")].append(row["accepted"])
     expected = {"with": ["A"], "twice": ["B", ""], "afterwards": ["", "E"], "any": ["F"]}
     assert found == expected | {"over": [""], "earlier": [""], "edited": [""]}
 
@@ -94,8 +92,8 @@ def test_a_slow_card_is_no_longer_listed_once_the_time_is_back(tmp_path):
         series = {(name, ""): Measured(value, {"peers": {"eager": peer}})}
         project.record(n, series, run=f"run{n // 4}", card=f"card{n // 4}")
     project.publish()
-    with (project.html / "changes.csv").open(newline="") as stream:
-        assert [(row["kind"], row["open"]) for row in csv.DictReader(stream)] == [("platform", "False")] * 2
+    rows = csv_rows(project.html / "changes.csv")
+    assert [(row["kind"], row["open"]) for row in rows] == [("platform", "False")] * 2
 
 
 def test_the_card_with_the_newest_commit_comes_first(tmp_path):
@@ -118,8 +116,8 @@ def test_three_commits_on_a_noisy_machine_show_only_the_real_step(tmp_path):
         }
         project.record(n, found)
     project.publish()
-    with (project.html / "changes.csv").open(newline="") as stream:
-        assert [(row["shape"], row["kind"]) for row in csv.DictReader(stream)] == [("size=7", "regression")]
+    rows = csv_rows(project.html / "changes.csv")
+    assert [(row["shape"], row["kind"]) for row in rows] == [("size=7", "regression")]
 
 
 def test_steps_follow_a_series_direction_and_odd_values_or_wall_drift_make_none(tmp_path):
@@ -136,8 +134,7 @@ def test_steps_follow_a_series_direction_and_odd_values_or_wall_drift_make_none(
     for n in range(12):
         project.record(n, {(f"a.{name}", ""): Measured(v[n]) for name, v in series.items()}, run=None)
     assert "commits 12, open regressions 1, failing series 1" in project.publish()
-    with (project.html / "changes.csv").open(newline="") as stream:
-        found = {row["benchmark"]: row["kind"] for row in csv.DictReader(stream)}
+    found = {row["benchmark"]: row["kind"] for row in csv_rows(project.html / "changes.csv")}
     assert found == {"a.track_rate": "regression", "a.track_score": "improvement"}
 
 
@@ -154,8 +151,8 @@ def test_a_first_call_drifts_with_the_host_and_not_with_the_card(tmp_path, host,
         }
         project.record(n, series, run=f"run{n // 6}")
     project.publish()
-    with (project.html / "changes.csv").open(newline="") as stream:
-        assert {row["benchmark"]: row["kind"] for row in csv.DictReader(stream)}["a.track_first_call"] == kind
+    found = {row["benchmark"]: row["kind"] for row in csv_rows(project.html / "changes.csv")}
+    assert found["a.track_first_call"] == kind
 
 
 FLAT, STEP, BUMP = [1.0] * 12, [1.0] * 6 + [1.1] * 6, [1.0] * 4 + [1.1] * 4 + [1.0] * 4
@@ -190,8 +187,7 @@ def changes(tmp_path_factory):
             series = {(names[0], ""): timing, (names[1], ""): Measured(launch["registers"])}
             project.record(n, series, machine, run=f"run{n // 6}", **(identity if n >= 6 else {}))
     project.publish()
-    with (project.html / "changes.csv").open(newline="") as stream:
-        return list(csv.DictReader(stream))
+    return csv_rows(project.html / "changes.csv")
 
 
 @pytest.mark.parametrize("machine", SCENARIOS)

@@ -1,6 +1,5 @@
 """`asv publish` as a command: its files, its messages, and what it does with bad input."""
 
-import csv
 import json
 import re
 import resource
@@ -15,7 +14,7 @@ import pytest
 from perftrack.errors import PerftrackError
 from perftrack.judge.errata import read_errata
 from tests.report import showcase as s
-from tests.report.made_up import MadeUp, Measured
+from tests.report.made_up import MadeUp, Measured, csv_rows
 
 pytestmark = pytest.mark.xdist_group("report")
 
@@ -30,19 +29,14 @@ def project(tmp_path):
     return made
 
 
-def table(path):
-    with path.open(newline="") as stream:
-        return list(csv.DictReader(stream))
-
-
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_names_stay_text_in_csv_and_markdown(showcase):
-    (row,) = (row for row in table(showcase.html / "changes.csv") if row["kind"] == "regression")
+    (row,) = (row for row in csv_rows(showcase.html / "changes.csv") if row["kind"] == "regression")
     assert (row["card"], row["shape"], row["subject"]) == (f"'{s.CARD}", f"'{s.SHAPE}", f"'{s.SUBJECT}")
-    assert table(showcase.html / "current.csv")[0]["card"] == f"'{s.CARD}"
+    assert csv_rows(showcase.html / "current.csv")[0]["card"] == f"'{s.CARD}"
     markdown = pytest.importorskip("markdown_it").MarkdownIt()
     tokens = markdown.enable("table").parse((showcase.html / "summary.md").read_text())
     inline = [child for token in tokens for child in token.children or ()]
@@ -52,7 +46,7 @@ def test_names_stay_text_in_csv_and_markdown(showcase):
 
 
 def test_the_find_command_selects_one_series_and_a_range_that_starts_good(showcase):
-    (row,) = (row for row in table(showcase.html / "changes.csv") if row["kind"] == "regression")
+    (row,) = (row for row in csv_rows(showcase.html / "changes.csv") if row["kind"] == "regression")
     *_, machine, span, pattern = shlex.split(row["command"])
     names = [f"{name}({shape})" for name, shapes in s.SUITE.items() for shape in shapes]
     assert [name for name in names if re.search(pattern, name)] == [f"{s.TIME}({s.SHAPE})"]
@@ -171,7 +165,7 @@ def test_branches_ranges_and_asvs_regression_settings(project):
     assert "G · old: commits 5, open regressions 1" in output
     project.configure(regressions_thresholds={"suite": 1.5})
     project.publish()
-    assert table(project.html / "changes.csv") == []
+    assert csv_rows(project.html / "changes.csv") == []
 
 
 def test_a_project_without_results_says_so(project):

@@ -1,6 +1,5 @@
 """This repository's own results: each fact is one number on every page, and the judge's."""
 
-import csv
 import json
 import random
 import shutil
@@ -19,6 +18,7 @@ from perftrack.report.wording import times
 from perftrack.store.benchmarks import series_name
 from perftrack.suite.workload import Workload
 from perftrack.text import markdown_text, quantity
+from tests.report.made_up import csv_rows
 from tests.report.visitor import address
 
 pytestmark = pytest.mark.xdist_group("report")
@@ -52,11 +52,6 @@ def site(tmp_path_factory):
     return folder / "html"
 
 
-def table(path):
-    with path.open(newline="") as stream:
-        return list(csv.DictReader(stream))
-
-
 def overviews(visitor):
     """Opens each card's in turn."""
     page = visitor.open("index.html")
@@ -65,7 +60,7 @@ def overviews(visitor):
 
 
 def test_every_value_and_speed_up_reads_the_same_on_every_page_and_in_every_file(visit, site):
-    visitor, rows = visit(site), [row for row in table(site / "current.csv") if row["state"] == "ok"]
+    visitor, rows = visit(site), [row for row in csv_rows(site / "current.csv") if row["state"] == "ok"]
     shown = {card: visitor.rows("calls") + visitor.rows("models") for card in overviews(visitor)}
     labels = {card: visitor.open("benchmark.html#log=1").evaluate(HOVERS, card) for card in shown}
     summary, raced = (site / "summary.md").read_text(), 0
@@ -102,7 +97,7 @@ def test_what_is_worse_today_is_the_same_on_the_overview_in_changes_and_in_the_c
     }
     expected = {
         (row["card"], f"{row['benchmark']} | {row['shape']}", *values): row["kind"]
-        for row in table(site / "changes.csv")
+        for row in csv_rows(site / "changes.csv")
         if row["open"] == "True"
         for values in [[quantity(float(row[key]), row["unit"]) for key in ("best", "today")]]
     }
