@@ -1,5 +1,6 @@
 """Estimates how much of a step in a timing came from the machine rather than from a commit."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -42,7 +43,8 @@ class DriftEstimator:
             return Drift()
         track, ends = self._track, (key.row, [step.before, step.after])
         # A run measures its peers only once, so they cannot show drift within that run.
-        stale = len(set(track.run[ends])) == 1 and len(set(track.best_peer[ends])) == 1
+        best = functools.reduce(np.fmin, (peer[ends] for peer in track.peers.values()), np.full(2, np.nan))
+        stale = len(set(track.run[ends])) == 1 and len(set(best)) == 1
         if not stale:
             sides = _sample(step.old), _sample(step.new)
             own = self._own_shift(key, *sides)

@@ -4,7 +4,6 @@ import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 from perftrack.judge.placement import Placement, Placer, join_environments
 from perftrack.project.git import Commit, CommitLog
 from perftrack.store.benchmarks import Entry, benchmarks_of
-from perftrack.store.columns import Column, Floats, State, load_records
+from perftrack.store.columns import Column, State, load_records
 from perftrack.store.documents import UnreadableFileError, load_machine
 from perftrack.store.results import load, result_paths, set_aside_paths
 from perftrack.store.sidefile import Run, Series
@@ -57,13 +56,6 @@ class Track:
                 self.note[rows, index] = note_numbers[text]
             for name, values in column.peers.items():
                 self.peers[name][:, index] = values
-
-    @cached_property
-    def best_peer(self) -> Floats:
-        best = np.full(self.value.shape, np.nan, np.float32)
-        for values in self.peers.values():
-            np.fmin(best, values, out=best)
-        return best
 
     def environment_changes(self, before: int, after: int) -> list[str]:
         """In words, if two columns are from different environments. No commit is to blame for that."""
