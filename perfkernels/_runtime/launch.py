@@ -150,6 +150,8 @@ class Launch:
                 "Triton's interpreter gives wrong results in torch.bfloat16: use float16 or float32, or "
                 "unset TRITON_INTERPRET, so that CPU tensors run the reference"
             )
+        if device >= 0 and not torch.version.hip:
+            launcher.build_ahead()
         try:
             with torch.cuda.device_of(tensors[0]):
                 compiled = self.kernel[(self.programs,)](*self.arguments(tensors), **self.options)

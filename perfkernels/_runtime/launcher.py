@@ -1,12 +1,13 @@
 """Packs a launch into the structs of launcher.c."""
 
+import contextlib
 import functools
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from perfkernels._runtime import compat
-from perfkernels._runtime.extensions import extension
+from perfkernels._runtime.extensions import extension, start_building
 
 Place = tuple[int, int]
 """Where a launch finds a tensor: the index of an address, and an offset from it in bytes."""
@@ -23,6 +24,11 @@ _SMALL_TENSOR_BYTES = 128 * 1024
 _KERNEL, _DESCRIPTOR_FIELDS = struct.Struct("7Q"), struct.Struct(f"{4 + 3 * _MOST_RANK}Q")
 _ADDRESS = struct.Struct("3Q")
 _SCALARS = {"i32": struct.Struct("2Qi4x"), "i64": struct.Struct("2Qq"), "fp32": struct.Struct("2Qf4x")}
+
+
+def build_ahead() -> None:
+    with contextlib.suppress(Exception):  # `extension` warns of it, if the launcher is needed
+        start_building("launcher", True)
 
 
 def can_launch(binary: compat.Binary) -> bool:

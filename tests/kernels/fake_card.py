@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -140,7 +141,17 @@ def direct_launches(fake):
 
 
 def without_launcher(_):
-    compat.build_extension = mock.Mock(side_effect=OSError("no compiler"))
+    """The attempt to build it must not wait for the first kernel."""
+
+    def build(*_):
+        tried.set()
+        raise OSError("no compiler")
+
+    def run(*arguments, original=triton.JITFunction.run, **options):
+        assert tried.wait(60)
+        return original(*arguments, **options)
+
+    tried, compat.build_extension, triton.JITFunction.run = threading.Event(), build, run
     call, inputs = small_calls()[1]
     with pytest.warns(RuntimeWarning, match=r"could not build its \w+\.c \(no compiler\)"):
         first = launches_of(call, inputs)
