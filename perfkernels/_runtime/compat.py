@@ -78,6 +78,19 @@ def innermost_mode() -> Any:
     return torch._C._get_dispatch_stack_at(count - 1) if count else None
 
 
+def sdpa_is_untouched() -> bool:
+    """Whether nobody has replaced SDPA or chosen its backends, or watches its call or what it saves."""
+    cuda = torch.backends.cuda
+    backends = cuda.cudnn_sdp_enabled, cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled
+    return (
+        nn.functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+        and all(is_enabled() for is_enabled in (*backends, cuda.math_sdp_enabled))
+        and not (dispatch_modes() or torch._C._is_torch_function_mode_enabled())
+        # A checkpoint must save the same tensors twice, and the second time may be outside those contexts.
+        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+    )
+
+
 def wrap_dispatch(name: str, wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Replaces what runs when compiled code calls our operator. `wrapper` gets the dispatcher's entry."""
     overload = getattr(torch.ops.perfkernels, name).default

@@ -7,22 +7,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from perfkernels._runtime.backend import is_exporting_onnx, is_plain
+from perfkernels._runtime import compat
+from perfkernels._runtime.backend import is_exporting_onnx, is_plain, launches_directly
 from perfkernels._runtime.checks import FLOAT_DTYPES, check_rank, check_tensor
 from perfkernels.nn.layer_norm import LayerNorm
 from perfkernels.nn.switchback_linear import SwitchBackLinear
-from perfkernels.ragged_attention.ops import WIDEST_HEAD, ragged_attention
+from perfkernels.ragged_attention.ops import WIDEST_HEAD, is_level_with_sdpa, ragged_attention
 from perfkernels.switchback.normed_qkv import normed_qkv
 
 _FIRST_LOGIT_SCALE, _LARGEST_LOGIT_SCALE = math.log(10), math.log(100)
+# A step on fewer elements of q waits for the host, which SDPA costs less.
+FEWEST_ELEMENTS_TO_REPLACE_SDPA = 2**24
 
 
 class AttentionBlock(nn.Module):
-    """`ln`, `in_proj_linear`, torch's scaled dot-product attention, `out_proj`. It adds no residual.
+    """`ln`, `in_proj_linear`, scaled dot-product attention, `out_proj`. It adds no residual.
 
     `scaled_cosine` normalizes q and k, and learns each head's logit scale, from 10 up to at most 100.
     `scale_heads` learns each head's output scale. `linear_module` is called as `nn.Linear` is.
-    Without `use_sdpa`, calls with no mask or dropout run `ragged_attention`, which needs less memory.
+    With `use_sdpa`, torch computes the attention, except in large steps where `ragged_attention` is as fast
+    and needs less memory. Without, torch computes it only for a mask or dropout.
     """
 
     def __init__(
@@ -72,8 +76,8 @@ class AttentionBlock(nn.Module):
                 attn_mask if attn_mask.dtype == torch.bool else attn_mask.to(v.dtype), tokens
             )
         dropout = self.attn_drop if self.training else 0.0
-        uses_sdpa = self.use_sdpa or attn_mask is not None or dropout or is_exporting_onnx()
-        if uses_sdpa or not tokens or by_head[3] > WIDEST_HEAD:
+        needs_sdpa = attn_mask is not None or dropout or not tokens or by_head[3] > WIDEST_HEAD
+        if needs_sdpa or (self.use_sdpa and not _can_replace_sdpa(q)) or is_exporting_onnx():
             attended = functional.scaled_dot_product_attention(q, k, v, attn_mask, dropout, scale=scale)
         else:
             attended = _own_attention(q, k, v, scale)
@@ -95,6 +99,13 @@ class AttentionBlock(nn.Module):
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, attn_drop={self.attn_drop}, proj_drop={self.proj_drop}"
+
+
+def _can_replace_sdpa(q: Tensor) -> bool:
+    """Whether only the step's memory, and its last bits, would show it."""
+    if not (q.requires_grad and launches_directly(q)) or q.numel() < FEWEST_ELEMENTS_TO_REPLACE_SDPA:
+        return False
+    return is_level_with_sdpa(q) and compat.sdpa_is_untouched()
 
 
 def _own_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:

@@ -79,6 +79,8 @@ _KEY_GRADIENTS = {
 
 _LONG_FORWARD = {80: Pipeline(4, 2), 96: Pipeline(3, 2), 128: Pipeline(2, 2)}
 _LONG_BACKWARD = {80: Pipeline(4, 2), 128: Pipeline(3, 1)}
+# Up to these lengths, a step takes no longer than SDPA's.
+_LEVEL_WITH_SDPA = {128: 512, 256: 256}
 
 
 def head_pieces(dim: int) -> tuple[int, int]:
@@ -94,6 +96,10 @@ def _long_forward(dim: int, mean_length: float) -> Pipeline | None:
 
 def _long_backward(dim: int, mean_length: float) -> Pipeline | None:
     return for_width(_LONG_BACKWARD, dim) if dim > 32 and mean_length >= LONG_BACKWARD else None
+
+
+def _is_level_with_sdpa(dim: int, itemsize: int, length: int) -> bool:
+    return itemsize == 2 and dim % 8 == 0 and length <= (for_width(_LEVEL_WITH_SDPA, dim) or 0)
 
 
 def _wgmma_forward_tile(dim: int, itemsize: int, align: int, mean_length: float) -> Tile | None:
@@ -118,3 +124,4 @@ query_gradient_tile = table({HOPPER: _for_16_bits(_QUERY_GRADIENT)}, default=_po
 key_gradients_tile = table({HOPPER: _for_16_bits(_KEY_GRADIENTS)}, default=_portable_tile)
 forward_pipeline = table({Feature.TMA | Feature.WGMMA: _long_forward}, default=lambda *_: None)
 backward_pipeline = table({Feature.TMA | Feature.WGMMA: _long_backward}, default=lambda *_: None)
+level_with_sdpa = table({HOPPER: _is_level_with_sdpa}, default=lambda *_: False)

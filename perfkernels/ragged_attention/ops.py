@@ -13,8 +13,9 @@ from perfkernels._runtime.backend import is_traced, launches_directly
 from perfkernels._runtime.checks import check_rank, check_tensor
 from perfkernels._runtime.compat import is_exporting
 from perfkernels._runtime.op import Gradient, Op, define_op
+from perfkernels._runtime.target import target_of
 from perfkernels.ragged_attention import _launch, reference
-from perfkernels.ragged_attention._configs import WIDEST_HEAD
+from perfkernels.ragged_attention._configs import WIDEST_HEAD, level_with_sdpa
 from perfkernels.ragged_attention._launch import Settings
 from perfkernels.ragged_attention.offsets import KEY_NAMES, QUERY_NAMES, check_form, on_device
 
@@ -135,6 +136,11 @@ def attend_packed(
         settings = causal, q.shape[2] ** -0.5, window, deterministic
         return attend(q, k, v, offsets, None, key_mask, max_len, None, *settings).flatten(1)
     return _packed_attention(qkv, offsets, key_mask, heads, causal, _window(window), deterministic)
+
+
+def is_level_with_sdpa(q: Tensor) -> bool:
+    """Whether a step is about as fast as torch's, for `q` of shape (batch, heads, tokens, head_dim)."""
+    return level_with_sdpa(target_of(q.device), q.shape[3], q.itemsize, q.shape[2])
 
 
 def _window(window: int | None) -> int:

@@ -4,21 +4,26 @@ import contextlib
 import copy
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch import distributed, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.emulation import emulated_linear
+from perfkernels import ragged_attention
 from perfkernels._runtime import backend
 from perfkernels._runtime.plans import clear_plans
-from perfkernels.nn import AttentionBlock, SwitchBackLinear, SwitchBackMLP
+from perfkernels._runtime.target import HOPPER, force_portable, target_of
+from perfkernels.nn import AttentionBlock, SwitchBackLinear, SwitchBackMLP, attention_block
 from tests.kernels.support import COMPILE_BACKEND, DEVICE, DTYPES, randn, run_python, step
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:.*deterministic:UserWarning")
-DIM = 32
+DIM, SDPA = 32, functional.scaled_dot_product_attention
 
 
 def make(kind, *arguments, **options):
@@ -167,6 +172,72 @@ def test_without_sdpa_only_a_mask_or_dropout_needs_it(monkeypatch):
     monkeypatch.setattr(functional, "scaled_dot_product_attention", None)
     check(block, x, autocast=torch.float16)
     assert block(x[:0]).shape == (0, 7, DIM)
+
+
+@pytest.fixture
+def own_attention(monkeypatch):
+    """Counts the block's calls of `ragged_attention`."""
+    if target_of(torch.device(DEVICE)).arch != HOPPER:
+        pytest.skip("only on Hopper does the block replace SDPA")
+    monkeypatch.setattr(attention_block, "ragged_attention", mock.Mock(wraps=ragged_attention))
+    return attention_block.ragged_attention
+
+
+@pytest.fixture
+def any_size_is_large(monkeypatch):
+    monkeypatch.setattr(attention_block, "FEWEST_ELEMENTS_TO_REPLACE_SDPA", 0)
+
+
+def test_sdpa_keeps_small_steps_long_sequences_and_fp32(own_attention, monkeypatch):
+    block, x = attention().half(), randn(2, 7, DIM).half()
+    block(x)
+    monkeypatch.setattr(attention_block, "FEWEST_ELEMENTS_TO_REPLACE_SDPA", x.numel())
+    block(randn(1, 1025, DIM).half())
+    block.float()(x.float())
+    assert not own_attention.called
+    check(block, x.float(), autocast=torch.float16)
+    assert own_attention.called
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        torch.no_grad,
+        force_portable,
+        partial(sdpa_kernel, SDPBackend.MATH),
+        partial(sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]),
+        partial(mock.patch.object, functional, SDPA.__name__, partial(SDPA)),
+        torch.overrides.BaseTorchFunctionMode,
+        partial(FlopCounterMode, display=False),
+        torch.autograd.graph.save_on_cpu,
+    ],
+    ids=["inference", "portable", "math", "two-backends", "replaced", "function-mode", "counted", "hooks"],
+)
+def test_sdpa_stays_where_a_program_could_miss_it(context, own_attention, any_size_is_large):
+    block, x = attention().half(), randn(2, 7, DIM).half()
+    with context():
+        by_sdpa = block(x)
+    assert not own_attention.called
+    assert distance(block(x), by_sdpa) < 0.02 and own_attention.called
+
+
+def test_a_checkpoint_may_leave_its_context_before_the_backward(own_attention, any_size_is_large):
+    block, x = attention().half(), randn(2, 7, DIM).half().requires_grad_()
+    with torch.overrides.BaseTorchFunctionMode():
+        y = checkpoint(block, x, use_reentrant=False)
+    dy = torch.randn_like(y)
+    assert distance(torch.autograd.grad(y, x, dy)[0], run(block, x, dy)[1]) < 0.03
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "tokens"), [(1024, 256), (2048, 256), (640, 257)])
+def test_a_large_step_without_sdpa_matches_one_with_it(dim, tokens, own_attention):
+    block = make(AttentionBlock, dim).bfloat16()
+    x, dy = randn(2, 128, tokens, dim).bfloat16()
+    ours = run(block, x, dy)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        assert max(map(distance, ours, run(block, x, dy))) < 0.03
+    assert own_attention.call_count == 1
 
 
 def test_the_logit_scale_stops_at_100():
