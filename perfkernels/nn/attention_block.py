@@ -17,7 +17,7 @@ from perfkernels.switchback.normed_qkv import normed_qkv
 
 _FIRST_LOGIT_SCALE, _LARGEST_LOGIT_SCALE = math.log(10), math.log(100)
 # A step on fewer elements of q waits for the host, which SDPA costs less.
-FEWEST_ELEMENTS_TO_REPLACE_SDPA = 2**24
+FEWEST_ELEMENTS_TO_REPLACE_SDPA = 20_000_000
 
 
 class AttentionBlock(nn.Module):

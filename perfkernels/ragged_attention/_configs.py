@@ -79,8 +79,8 @@ _KEY_GRADIENTS = {
 
 _LONG_FORWARD = {80: Pipeline(4, 2), 96: Pipeline(3, 2), 128: Pipeline(2, 2)}
 _LONG_BACKWARD = {80: Pipeline(4, 2), 128: Pipeline(3, 1)}
-# Up to these lengths, a step takes no longer than SDPA's.
-_LEVEL_WITH_SDPA = {128: 512, 256: 256}
+# Up to these lengths, a step takes no longer than SDPA's. Of the wider heads, only 128 and 256 keep up.
+_LEVEL_WITH_SDPA = {80: 512, 120: 0, 128: 256, 248: 0, 256: 256}
 
 
 def head_pieces(dim: int) -> tuple[int, int]:

@@ -188,12 +188,13 @@ def any_size_is_large(monkeypatch):
     monkeypatch.setattr(attention_block, "FEWEST_ELEMENTS_TO_REPLACE_SDPA", 0)
 
 
-def test_sdpa_keeps_small_steps_long_sequences_and_fp32(own_attention, monkeypatch):
+def test_sdpa_keeps_small_steps_long_sequences_odd_heads_and_fp32(own_attention, monkeypatch):
     block, x = attention().half(), randn(2, 7, DIM).half()
     block(x)
     monkeypatch.setattr(attention_block, "FEWEST_ELEMENTS_TO_REPLACE_SDPA", x.numel())
     block(randn(1, 1025, DIM).half())
     block.float()(x.float())
+    make(AttentionBlock, 160, 1).half()(randn(2, 7, 160).half())
     assert not own_attention.called
     check(block, x.float(), autocast=torch.float16)
     assert own_attention.called
