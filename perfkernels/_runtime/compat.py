@@ -332,6 +332,18 @@ def warn_once_of_untested_triton() -> None:
         )
 
 
+def settle_cache_key(function: Any, *callers: Any) -> None:
+    """Hashes what a kernel calls, and then the kernel. Anything that is no Triton function is left alone.
+
+    Before Triton 3.8, a key covers a helper's constants only if the helper was hashed earlier. A program that
+    launched its kernels in another order would miss the cache, and compile them again.
+    """
+    if getattr(function, "hash", "") is None and function not in callers and triton_version() < (3, 8):
+        for name in function.fn.__code__.co_names:
+            settle_cache_key(function.fn.__globals__.get(name), function, *callers)
+        _ = function.cache_key
+
+
 class TmaTile(NamedTuple):
     dtype: int
     swizzle: int

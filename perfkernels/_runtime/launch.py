@@ -178,10 +178,12 @@ def _import_kernel(name: str) -> Any:
     """Triton is imported for the first launch, so that everything else works without it."""
     try:
         compat.warn_once_of_untested_triton()
-        return pkgutil.resolve_name(f"perfkernels.{name}")
+        kernel = pkgutil.resolve_name(f"perfkernels.{name}")
     except ImportError as error:
         if not (error.name or "").startswith("triton"):
             raise
         raise ImportError(
             f"perfkernels needs Triton to run on a GPU: pip install 'triton>=3.6' ({error})", name=error.name
         ) from error
+    compat.settle_cache_key(kernel)
+    return kernel

@@ -1,3 +1,4 @@
+import json
 from ctypes.util import find_library
 
 import pytest
@@ -28,3 +29,9 @@ def test_launches_take_tritons_path_where_the_launcher_cannot_be_built():
 
 def test_an_untested_triton_warns_once_and_falls_back_to_the_portable_kernels():
     run_python("-m", "tests.kernels.fake_card", "fallback")
+
+
+def test_a_kernel_is_found_in_the_cache_whatever_was_launched_before_it():
+    keys = json.loads(run_python("-m", "tests.kernels.cache_keys"))
+    assert len(keys["norm._kernels:modulate_forward"]) == 3
+    assert [kernel for kernel, found in keys.items() if len(set(found)) > 1] == []
