@@ -50,19 +50,23 @@ def has_unkept_barrier(ttgir: str) -> bool:
     return bool(barriers - passed) and "inval_barrier" not in ttgir
 
 
-def unreached(binaries: Sequence[Any], tuned: bool) -> set[str]:
-    """The kernels that have no binary. A kernel is a function that a launch names."""
+def kernel_names(tuned: bool = True) -> list[str]:
+    """Each as "MODULE:FUNCTION". A kernel is a function that a launch names."""
     package = Path(perfkernels.__file__).parent
     host = "".join(path.read_text() for path in package.rglob("*.py") if "_kernels" not in path.name)
     files = [*package.glob("*/_kernels*.py"), package / "_device/sums.py"]
-    kernels = {
-        name
-        for path in files
+    return [
+        f"{path.parent.name}.{path.stem}:{name}"
+        for path in sorted(files)
         if tuned or not path.stem.endswith("_hopper")
         for name in re.findall(r"^def (\w+)", path.read_text(), re.MULTILINE)
         if re.search(f'[:"]{name}"', host)
-    }
-    return kernels - {binary.name for binary in binaries}
+    ]
+
+
+def unreached(binaries: Sequence[Any], tuned: bool) -> set[str]:
+    """The kernels that have no binary."""
+    return {name.partition(":")[2] for name in kernel_names(tuned)} - {binary.name for binary in binaries}
 
 
 def main(name: str, *call_names: str) -> int:

@@ -1,23 +1,11 @@
 """Prints each kernel's keys in Triton's cache: as a process's first kernel, and after others."""
 
-import importlib
 import json
 import multiprocessing
-from pathlib import Path
+import pkgutil
 
-from triton.runtime import JITFunction
-
-import perfkernels
 from perfkernels._runtime.launch import _import_kernel
-
-
-def kernel_names():
-    package = Path(perfkernels.__file__).parent
-    for path in sorted([*package.glob("*/_kernels*.py"), package / "_device/sums.py"]):
-        module = importlib.import_module(f"perfkernels.{path.parent.name}.{path.stem}")
-        for name, value in vars(module).items():
-            if isinstance(value, JITFunction) and value.__module__ == module.__name__ and name[0] != "_":
-                yield f"{path.parent.name}.{path.stem}:{name}"
+from scripts.compilation.check import kernel_names
 
 
 def keys_of(names):
@@ -25,7 +13,9 @@ def keys_of(names):
 
 
 if __name__ == "__main__":
-    names = list(kernel_names())
+    names = kernel_names()
+    for name in names:
+        pkgutil.resolve_name(f"perfkernels.{name}")  # imported once for all forks, and not yet hashed
     orders = [names, names[::-1], *([name] for name in names)]
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         runs = pool.map(keys_of, orders, chunksize=1)
