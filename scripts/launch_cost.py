@@ -3,7 +3,9 @@
 import json
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import torch
 
@@ -16,7 +18,10 @@ from perftrack.measure.timers import back_to_back
 from perftrack.suite.workload import Mode, Workload
 
 Call = Callable[[], object]
-_SECONDS = 0.25
+Row = dict[str, Any]
+_SECONDS, _ROUNDS = 0.25, 5
+# A small call's ratio differs between processes by more than its distance from a must.
+_PROCESSES = 5
 _FEW_LAYERS, _MANY_LAYERS = 2, 18
 # The call, its benchmark, the index of its shape, its rival, the must and the aim.
 _TARGETS = (
@@ -29,23 +34,22 @@ _TARGETS = (
 )
 
 
-def _times(*calls: Call, rounds: int = 7) -> list[float]:
+def _times(*calls: Call) -> list[float]:
     """Each call's median over rounds of a quarter of a second, taken in turn."""
     for call in calls:
         back_to_back(call, 5)
     counts = {call: round(_SECONDS / back_to_back(call, 20)) for call in calls}
-    times = [[back_to_back(call, count) for call, count in counts.items()] for _ in range(rounds)]
+    times = [[back_to_back(call, count) for call, count in counts.items()] for _ in range(_ROUNDS)]
     return list(map(statistics.median, zip(*times, strict=True)))
 
 
-def _row(label: str, ours: float, rival: float, must: float, aim: float | None) -> str:
-    row = {"call": label, "ours_ms": 1e3 * ours, "rival_ms": 1e3 * rival, "must": must, "aim": aim}
-    return json.dumps(row, ensure_ascii=False)
+def _row(label: str, ours: float, rival: float, must: float, aim: float | None) -> Row:
+    return {"call": label, "ours_ms": 1e3 * ours, "rival_ms": 1e3 * rival, "must": must, "aim": aim}
 
 
 def against_eager_torch(
     label: str, kind: type[KernelBenchmark], shape: int, rival: str, must: float, aim: float
-) -> str:
+) -> Row:
     benchmark = kind()
     benchmark.setup(kind.shapes[shape])
     sides = benchmark.workload, Workload(benchmark.peers()[rival], benchmark.arguments)
@@ -53,7 +57,7 @@ def against_eager_torch(
     return _row(label, our_time, rival_time, must, aim)
 
 
-def compiled_against_eager(mode: Mode) -> str:
+def compiled_against_eager(mode: Mode) -> Row:
     """What each further layer adds, since torch.compile also has a cost for a graph, whatever is in it."""
     x, calls = torch.randn(64, 256, device="cuda", dtype=torch.float16, requires_grad=True), []
     for depth in (_FEW_LAYERS, _MANY_LAYERS):
@@ -69,9 +73,21 @@ def compiled_against_eager(mode: Mode) -> str:
     )
 
 
+def measure_rows() -> list[Row]:
+    rows = [against_eager_torch(*target) for target in _TARGETS]
+    return [*rows, compiled_against_eager("forward"), compiled_against_eager("step")]
+
+
+def median_row(rows: Sequence[Row]) -> Row:
+    """Of one call's rows from several processes, that with the median ratio. It lists every ratio."""
+    ratios = [row["rival_ms"] / row["ours_ms"] for row in rows]
+    return rows[ratios.index(statistics.median_low(ratios))] | {"ratios": ratios}
+
+
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("There is no GPU.")
-    for target in _TARGETS:
-        print(against_eager_torch(*target), flush=True)
-    print(compiled_against_eager("forward"), compiled_against_eager("step"), sep="\n")
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh_processes:
+        runs = [fresh_processes.submit(measure_rows).result() for _ in range(_PROCESSES)]
+    for rows in zip(*runs, strict=True):
+        print(json.dumps(median_row(rows), ensure_ascii=False))
