@@ -1,13 +1,14 @@
 """The one way to make an op: its eager path, its operator for torch.compile, its fake and its autograd."""
 
 import ast
+import functools
 import operator
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from perfkernels._runtime import compat
@@ -30,15 +31,9 @@ class Gradient(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """How an eager call runs, once its arguments are checked."""
+    """For an eager call that must do more than its replay."""
 
-    replayer: Replayer
-    training_replayer: Replayer | None
-    """For when a backward can follow. None if no tensor requires a gradient."""
-    apply: Any
-    """Of the op's autograd Function, if it has one."""
-    settings: tuple[Any, ...] | None
-    """What `check` has made of those that the caller gave."""
+    run: Function
 
 
 def define_op(
@@ -77,7 +72,8 @@ def define_op(
     positions = [index for index, kind in enumerate(parameters.values()) if kind.startswith("Tensor")]
     mutated = {index: key for index, (key, kind) in enumerate(parameters.items()) if "!" in kind}
     defaults = tuple(ast.literal_eval(key.partition("=")[2] or "None") for key in parameters)
-    launch, plans, count = retrying(launch), PlansByArguments[_Plan](), len(positions)
+    launch, count = retrying(launch), positions[-1] + 1
+    plans = PlansByArguments[Replayer | _Plan](*([is_grad_enabled] if gradient else []))
 
     def tensors_of(arguments: Sequence[Any]) -> list[Tensor | None]:
         return [arguments[index] for index in positions if index < len(arguments)]
@@ -105,47 +101,50 @@ def define_op(
     if not mutated:
         compat.wrap_dispatch(name, lambda dispatch: _bypassing(dispatch, run_operator, tuple(parameters)))
 
-    def call(*arguments: Any) -> Any:
-        plan = None if is_dynamo_compiling() else plans.find(arguments)
-        if plan is None:
-            given = arguments
-            if check:
-                arguments = check(*arguments)
-            tensors = tensors_of(arguments)
-            traced = is_traced(*tensors) or arguments[0].is_meta
-            if traced and compat.is_exporting():
-                if reference and traces_reference and torch.onnx.is_in_onnx_export():
-                    return reference(*arguments)
-                if not gradient:  # autograd would differentiate the reference's rounding, and get zeros
-                    return custom_op(*arguments)
-            if reference and (traces_reference or not traced) and not _kernels_can_run(tensors):
-                return reference(*arguments)
-            if traced:
-                outputs = custom_op(*arguments)
-                return outputs[0] if gradient and isinstance(outputs, tuple) else outputs
-            if FORWARD_AD[LEVEL] >= 0:
-                refuse_tangents(name, tensors)
-            trains = gradient and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-            settings = arguments[count:] if check else None
-            plan = _Plan(
-                Replayer(launch),
-                Replayer(launch) if trains else None,
-                function and compat.eager_apply(function),
-                settings,
-            )
-            if all(map(operator.is_, tensors, tensors_of(given))):
-                plans.remember(given, plan)
-        replayer, training_replayer, apply, settings = plan
-        if settings is not None:
-            arguments = arguments[:count] + settings
-        if apply is None:
+    def make_plan(settings: tuple[Any, ...], trains: bool) -> Replayer | _Plan:
+        """It takes only the arguments up to the last tensor, since autograd spends time on each."""
+
+        def run(*leading: Any) -> Any:
+            if not gradient:
+                return launch(*leading, *settings)
+            outputs = launch(*leading, *settings, trains)
+            return outputs[0] if type(outputs) is tuple and not trains else outputs
+
+        def run_mutating(*leading: Any) -> Any:
             for index in mutated:
-                torch.autograd.graph.increment_version(arguments[index])
-            return replayer.run(*arguments)
-        if training_replayer and torch.is_grad_enabled():
-            return apply(training_replayer.run, *arguments)
-        outputs = replayer.run(*arguments, False)
-        return outputs[0] if type(outputs) is tuple else outputs
+                torch.autograd.graph.increment_version(leading[index])
+            return replayer.run(*leading)
+
+        replayer = Replayer(run)
+        if function and trains:
+            return _Plan(functools.partial(compat.eager_apply(function), (replayer, settings)))
+        return _Plan(run_mutating) if mutated else replayer
+
+    def call_without_plan(*given: Any) -> Any:
+        arguments = check(*given) if check else given
+        tensors = tensors_of(arguments)
+        traced = is_traced(*tensors) or arguments[0].is_meta
+        if traced and compat.is_exporting():
+            if reference and traces_reference and torch.onnx.is_in_onnx_export():
+                return reference(*arguments)
+            if not gradient:  # autograd would differentiate the reference's rounding, and get zeros
+                return custom_op(*arguments)
+        if reference and (traces_reference or not traced) and not _kernels_can_run(tensors):
+            return reference(*arguments)
+        if traced:
+            outputs = custom_op(*arguments)
+            return outputs[0] if gradient and isinstance(outputs, tuple) else outputs
+        if FORWARD_AD[LEVEL] >= 0:
+            refuse_tangents(name, tensors)
+        trains = is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        plan = make_plan(arguments[count:], trains)
+        if all(map(operator.is_, tensors, tensors_of(given))):
+            plans.remember(given, plan)
+        return plan.run(*arguments[:count])
+
+    def call(*given: Any) -> Any:
+        plan = None if is_dynamo_compiling() else plans.find(given)
+        return call_without_plan(*given) if plan is None else plan.run(*given[:count])
 
     return call
 
@@ -158,7 +157,7 @@ def _bypassing(dispatch: Function, run_operator: Function, parameters: Sequence[
     )
 
     def call(*arguments: Any, **named: Any) -> Any:
-        if torch.is_grad_enabled() or (named and tuple(named) != names[len(arguments) :]):
+        if is_grad_enabled() or (named and tuple(named) != names[len(arguments) :]):
             return dispatch(*arguments, **named)
         if named:
             arguments += tuple(named.values())
@@ -198,7 +197,7 @@ def _refuse_backward(*_: Any) -> None:
 
 
 def _register_autograd(custom_op: Any, gradient: Gradient, parameters: int) -> type[torch.autograd.Function]:
-    """Gives the operator its gradient, and returns the same for eager calls, which pass the launch first."""
+    """Gives the operator its gradient, and returns the same for eager calls, which pass their plan first."""
     save, differentiate = gradient
     no_gradients = (None,) * parameters
 
@@ -217,14 +216,15 @@ def _register_autograd(custom_op: Any, gradient: Gradient, parameters: int) -> t
 
     class Kernel(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, run: Function, *arguments: Any) -> Tensor:
-            outputs = run(*arguments, True)
-            save(ctx, arguments, outputs)
+        def forward(ctx: Any, plan: tuple[Replayer, tuple[Any, ...]], *leading: Any) -> Tensor:
+            replayer, settings = plan
+            outputs = replayer.run(*leading)
+            save(ctx, leading + settings, outputs)
             return outputs[0] if type(outputs) is tuple else outputs
 
         @staticmethod
         def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-            if torch.is_grad_enabled():  # a decorator's call would cost every backward
+            if is_grad_enabled():  # a decorator's call would cost every backward
                 return first_order_only(Kernel.backward)(ctx, dy)
             return None, *differentiate(ctx, dy), *no_gradients  # autograd ignores surplus Nones
 

@@ -39,7 +39,8 @@ def clear_plans() -> None:
 class PlansByArguments(Generic[_Plan]):
     """Finds the plan of an earlier eager call with equal settings, whose tensors had the same layouts."""
 
-    def __init__(self) -> None:
+    def __init__(self, *more_states: Callable[[], object]) -> None:
+        self._states = *_STATES, *more_states
         self.find: Callable[[tuple[Any, ...]], _Plan | None] = lambda _: None
         """Takes arguments that are unchecked, and may be anything."""
         # An entry is a key, a test of the tensors, and a plan.
@@ -59,9 +60,9 @@ class PlansByArguments(Generic[_Plan]):
         if (matches := compat.layout_matcher(tensors)) and (native := extension("replay")):
             if len(self._table) >= _MOST_PLANS:
                 self._table.clear()
-            key = native.key(_TENSOR_TYPES, _STATES, arguments)
+            key = native.key(_TENSOR_TYPES, self._states, arguments)
             self._table[key] = ((key, matches, plan), *self._table.get(key, ()))[:_MOST_LAYOUTS_OF_A_SIZE]
-            self.find = functools.partial(native.find, _TENSOR_TYPES, _STATES, self._table, self._latest)
+            self.find = functools.partial(native.find, _TENSOR_TYPES, self._states, self._table, self._latest)
 
 
 def _is_setting(value: object) -> bool:

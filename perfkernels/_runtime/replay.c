@@ -100,7 +100,7 @@ static PyObject *find(PyObject *module, PyObject *const *given, Py_ssize_t count
 
 static int read_address(PyObject *tensor, uint64_t *address) {
   PyObject *number = PyObject_CallMethodNoArgs(tensor, data_ptr);
-  if (number) *address = PyLong_AsUnsignedLongLong(number);
+  if (number) *address = PyLong_AsSize_t(number);
   Py_XDECREF(number);
   return number != NULL;
 }
@@ -139,7 +139,7 @@ static PyObject *replay(PyObject *module, PyObject *const *given, Py_ssize_t cou
     results = PyObject_Vectorcall(given[0], arguments, arity, NULL);
     goto done;
   }
-  addresses[size] = PyLong_AsUnsignedLongLong(stream);
+  addresses[size] = PyLong_AsSize_t(stream);
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(steps); i++)
     if (!run_step(PyTuple_GET_ITEM(steps, i), slots, packed)) goto done;
   results = PyObject_CallOneArg(given[5], slots);

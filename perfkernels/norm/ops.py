@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_autocast_enabled
 
 from perfkernels._device.host import empty_rows
 from perfkernels._runtime.checks import check_eps, check_rank, check_tensor
@@ -19,7 +19,7 @@ def layer_norm(
 
     The result is contiguous and has `x`'s dtype, except that under CUDA autocast it is float32.
     """
-    return _layer_norm(x, weight, bias, eps, torch.is_autocast_enabled("cuda"))
+    return _layer_norm(x, weight, bias, eps, is_autocast_enabled())
 
 
 def fused_modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def layer_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e
     Under CUDA autocast the result is float32, as that of torch's LayerNorm is.
     """
     check_eps(eps)
-    return _modulate(x, scale, shift, float(eps), torch.is_autocast_enabled("cuda"))
+    return _modulate(x, scale, shift, float(eps), is_autocast_enabled())
 
 
 def check_layer_norm(

@@ -128,6 +128,19 @@ def test_other_layouts_and_settings_do_not_take_the_replay(replayed_linear):
         layer(x.float())
 
 
+def test_an_ops_replays_keep_their_own_settings_and_autograd_mode():
+    x, weight = randn(4, 32).requires_grad_(), randn(32)
+    for _ in range(PLAIN_CALLS + 2):
+        for eps in (1e-5, 1.0):
+            expected = torch.nn.functional.layer_norm(x, (32,), weight, None, eps)
+            with torch.no_grad():
+                inferred = perfkernels.layer_norm(x, weight, None, eps)
+            trained = perfkernels.layer_norm(x, weight, None, eps)
+            assert not inferred.requires_grad
+            torch.testing.assert_close((inferred, trained), (expected, expected))
+            torch.testing.assert_close(*(torch.autograd.grad(y, x, x) for y in (trained, expected)))
+
+
 def test_a_replayed_output_can_be_changed_in_place(replayed_linear):
     replayed_linear(new_input().requires_grad_()).relu_().sum().backward()
     assert replayed_linear.weight.grad.any()
