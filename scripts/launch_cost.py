@@ -19,7 +19,7 @@ from perftrack.suite.workload import Mode, Workload
 
 Call = Callable[[], object]
 Row = dict[str, Any]
-_SECONDS, _ROUNDS = 0.25, 5
+_SECONDS, _ROUNDS = 0.25, 3
 # A small call's ratio differs between processes by more than its distance from a must.
 _PROCESSES = 5
 _FEW_LAYERS, _MANY_LAYERS = 2, 18
