@@ -134,9 +134,10 @@ def launches(records: Sequence[Record]) -> str:
     def row(record: Record) -> list[str]:
         ours, rival, aim = record["ours_ms"], record["rival_ms"], record["aim"]
         targets = f"{record['must']}×", f"{aim}×" if aim else ""
-        return [record["call"], _time(ours), _time(rival), f"{rival / ours:.2f}×", *targets]
+        spread = f"{min(record['ratios']):.2f} to {max(record['ratios']):.2f}"
+        return [record["call"], _time(ours), _time(rival), f"{rival / ours:.2f}×", spread, *targets]
 
-    return table(["Call", "Ours", "Rival", "Ratio", "Must", "Aim"], map(row, records), 5)
+    return table(["Call", "Ours", "Rival", "Ratio", "Range", "Must", "Aim"], map(row, records), 6)
 
 
 def _find(records: Sequence[Record], model: Model, weight_gradient: str | None = None) -> Record:
