@@ -21,8 +21,6 @@ from perfkernels.nn.int8_layer import Int8Layer
 
 Run = Callable[[Block, Call, Tensor | None], Tensor]
 
-# On an input with more values, the host keeps ahead of the device without a replay.
-_MOST_VALUES = 2**24
 _plans = PlansByArguments[Replayer]()
 # A plan is found by numbers, so each set of settings gets one.
 _numbers: dict[tuple[Any, ...], int] = {}
@@ -32,7 +30,8 @@ def replayed_block(run: Run, block: Block, call: Call, modulation: Tensor | None
     if not _can_replay(call) or (parts := _parts_of(block)) is None:
         return run(block, call, modulation)
     tensors, settings = parts
-    given = call.x, call.mask, modulation, call.context, call.context_mask, *(call.angles or (None, None))
+    masks = (None, call.mask.offsets) if isinstance(call.mask, Packing) else (call.mask, None)
+    given = call.x, *masks, modulation, call.context, call.context_mask, *(call.angles or (None, None))
     settings += call.causal, call.grid, call.batch_first, autocast_dtype(call.x)
     settings += [tensor is None for tensor in (*given, *tensors)]
     present = [tensor for tensor in (*given, *tensors) if tensor is not None]
@@ -44,10 +43,10 @@ def replayed_block(run: Run, block: Block, call: Call, modulation: Tensor | None
 
 
 def _can_replay(call: Call) -> bool:
-    """Not with a cache or a library's attention, which have state, nor on packed rows, whose count varies."""
-    if torch.is_grad_enabled() or not launches_directly(call.x) or call.x.numel() > _MOST_VALUES:
+    """Not with a cache or a library's attention, which have state."""
+    if torch.is_grad_enabled() or not launches_directly(call.x):
         return False
-    return call.remember is None and call.attend is None and not isinstance(call.mask, Packing)
+    return call.remember is None and call.attend is None
 
 
 def _parts_of(block: Block) -> tuple[list[Any], list[Any]] | None:

@@ -1,11 +1,10 @@
 """A padded batch as the rows of its real tokens."""
 
+import numpy
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from perfkernels._runtime.launch import ceil_div
-from perfkernels.ragged_attention.padding import offsets_from_mask
 
 # The number of rows is rounded up to this many leading bits, which adds under 2%. Batches then repeat a
 # few sizes, whose launches can be replayed.
@@ -19,13 +18,18 @@ class Packing:
     """
 
     def __init__(self, is_token: Tensor) -> None:
-        self.is_token = is_token
-        offsets, self.places = offsets_from_mask(is_token)
-        count = len(self.places)
+        # The device idles from this copy on, and the host counts faster than it could launch that work.
+        flags = is_token.cpu().numpy()
+        places = numpy.flatnonzero(flags)
+        count = len(places)
         unit = 1 << max(count.bit_length() - _SIZE_BITS, 0)
-        extra = ceil_div(count, unit) * unit - count
-        self.sources = torch.cat((self.places, self.places[:extra]))
-        self.offsets = pad(offsets, (0, 1), value=count + extra)
+        rows = ceil_div(count, unit) * unit
+        starts = numpy.searchsorted(places, numpy.arange(len(flags) + 1) * flags.shape[1])
+        offsets = numpy.append(starts, rows).astype(numpy.int32)
+        self.is_token = is_token
+        self.offsets = torch.from_numpy(offsets).to(is_token.device, non_blocking=True)
+        self.sources = torch.from_numpy(numpy.resize(places, rows)).to(is_token.device, non_blocking=True)
+        self.places = self.sources[:count]
 
     def pack(self, x: Tensor) -> Tensor:
         """From (batch, tokens, ...) to (rows, ...)."""

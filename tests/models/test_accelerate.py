@@ -136,7 +136,10 @@ def in_the_interpreter(monkeypatch):
 @pytest.mark.parametrize("int8", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "name",
-    ["torch causal", *(pytest.param(n, marks=pytest.mark.gpu) for n in ("dit", "clip", "sana", "timm"))],
+    [
+        "torch causal",
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("bert", "dit", "clip", "sana", "timm")),
+    ],
 )
 def test_inference_replays_a_whole_block_and_follows_its_changes(name, int8, monkeypatch):
     fast = pair(name, int8=int8)[1]
@@ -160,9 +163,22 @@ def test_inference_replays_a_whole_block_and_follows_its_changes(name, int8, mon
         steps.reset_mock()
         results.append(infer(fast, name))
         assert not steps.called
-        with mock.patch.object(inference, "_MOST_VALUES", 0):
+        with mock.patch.object(inference, "_can_replay", return_value=False):
             assert torch.equal(results[-1], infer(fast, name))
     assert not torch.equal(results[0], results[1]) and not torch.equal(results[1], results[2])
+
+
+def test_a_block_replayed_on_packed_rows_follows_each_batchs_lengths(monkeypatch):
+    plain, fast = pair("torch", int8=False)
+    in_the_interpreter(monkeypatch)
+    monkeypatch.setattr(execution, "_run_steps", steps := mock.Mock(wraps=execution._run_steps))
+    x = noise(plain, 3, 7, WIDTH)
+    for lengths in ((4, 7, 3), (7, 1, 6), (5, 5, 5)):  # each rounds up to 16 rows
+        is_token = torch.arange(7, device=DEVICE) < torch.tensor(lengths, device=DEVICE)[:, None]
+        expected = plain(x, src_key_padding_mask=~is_token)
+        with torch.no_grad():
+            assert distance(fast(x, src_key_padding_mask=~is_token)[is_token], expected[is_token]) <= TIGHT
+    assert steps.call_count == 2  # of six blocks
 
 
 @pytest.mark.parametrize("name", ["roberta", "dinov2"])
