@@ -13,7 +13,7 @@ from perfkernels._runtime.backend import PLAIN_TYPES
 _RECORDER = "output_capturing_hook"
 
 
-def is_observed(module: nn.Module, allows_sharding: bool = False) -> bool:
+def is_observed(module: nn.Module, allows_sharding: bool = False, allows: object = None) -> bool:
     """Whether a hook, or a forward of its own, could see or change what goes through the module."""
     if module._backward_hooks or module._backward_pre_hooks or "forward" in module.__dict__:
         return True
@@ -21,13 +21,20 @@ def is_observed(module: nn.Module, allows_sharding: bool = False) -> bool:
         return False
     for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
         is_sharding = allows_sharding and getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
-        if not is_sharding and getattr(hook, "__name__", "") != _RECORDER:
+        if not is_sharding and hook is not allows and getattr(hook, "__name__", "") != _RECORDER:
             return True
     return False
 
 
 def has_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
     return hook in module._forward_pre_hooks.values()
+
+
+def remove_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """Without its handle, which a copy of the module lacks."""
+    for key in [key for key, each in module._forward_pre_hooks.items() if each is hook]:
+        del module._forward_pre_hooks[key]
+        module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 def inner_modules(module: nn.Module) -> list[nn.Module]:
@@ -86,6 +93,10 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
 def uncompiled(module: nn.Module) -> nn.Module:
     """What `torch.compile` has wrapped, if it has."""
     return module._modules.get("_orig_mod") or module
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
 
 
 def attention_implementation(config: Any) -> str:

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from perfkernels.integrations import diffusers_blocks, timm_blocks, torch_blocks, transformers_blocks
-from perfkernels.models.libraries import FAMILIES, PATCH_EMBEDDINGS
+from perfkernels.models.libraries import FAMILIES, PATCH_EMBEDDINGS, TEXT_MODELS
 
 # Each adapter registers itself when it is imported, and needs only the library's module that is named here.
 _ADAPTERS = {
@@ -27,6 +27,8 @@ def register_with_libraries() -> None:
         FAMILIES.update({(blocks.PACKAGE, name): found for name, found in blocks.CLASSES.items()})
     for blocks in (diffusers_blocks, timm_blocks, transformers_blocks):
         PATCH_EMBEDDINGS.update({(blocks.PACKAGE, name): conv for name, conv in blocks.PATCHES.items()})
+    for name, text_model in transformers_blocks.TEXT_MODELS.items():
+        TEXT_MODELS[transformers_blocks.PACKAGE, name] = text_model
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
     for name in _ADAPTERS:

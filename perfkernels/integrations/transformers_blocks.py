@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from perfkernels.models.forms import (
     Mlp,
     RmsNorm,
     Stack,
+    TextModel,
     activation_of,
     active,
     example_mask,
@@ -38,6 +39,7 @@ _UNUSED |= {"max_length_q", "max_length_k", "seq_idx"}
 # Our attention reads these, and SDPA's only the first.
 _FOR_ATTENTION = ("is_causal", "position_ids", POSITIONS, "cu_seq_lens_q", "cu_seq_lens_k")
 _ARGUMENTS = frozenset({"hidden_states", "attention_mask", *_FOR_ATTENTION, *_UNUSED})
+_TEXT_ARGUMENTS = _ARGUMENTS | {"input_ids", "inputs_embeds", "token_type_ids"}
 _CACHES = ("cache", "past_key_values")
 
 
@@ -206,6 +208,22 @@ def _run(
     return output
 
 
+def _text_padding(model: Any, args: Sequence[Any], kwargs: Arguments) -> Tensor | None:
+    given = {name: value for name, value in kwargs.items() if value is not None and value is not False}
+    tokens = args[0] if args else given.get("input_ids", given.get("inputs_embeds"))
+    mask = given.get("attention_mask")
+    if type(mask) is not Tensor or type(tokens) is not Tensor or len(args) > 1:
+        return None
+    if compat_libraries.attention_implementation(model.config) != "sdpa" or given.keys() - _TEXT_ARGUMENTS:
+        return None
+    fits = mask.ndim == 2 and mask.shape == tokens.shape[:2] and mask.device == tokens.device
+    return mask if fits and not getattr(model.config, "is_decoder", False) else None
+
+
+def _text_model(encoder: str) -> TextModel:
+    return TextModel(encoder, _text_padding, lambda model: model.config.hidden_size)
+
+
 def _family(describe: Callable[[Any], Block]) -> Family:
     return Family(describe, _bind, _ARGUMENTS, _examples, _refusal)
 
@@ -229,6 +247,10 @@ CLASSES: dict[str, Description] = {
     **dict.fromkeys(
         ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm"), RmsNorm(lambda norm: norm.variance_epsilon)
     ),
+}
+TEXT_MODELS = {
+    **dict.fromkeys(("BertModel", "RobertaModel", "XLMRobertaModel"), _text_model("encoder")),
+    "DistilBertModel": _text_model("transformer"),
 }
 PATCHES = {
     **dict.fromkeys(("ViTPatchEmbeddings", "Dinov2PatchEmbeddings"), "projection"),

@@ -14,6 +14,7 @@ from perfkernels.models.conversion import MIN_FEATURES, Conversion, convert_laye
 from perfkernels.models.forms import Description, Family, RmsNorm, Stack
 from perfkernels.models.libraries import INT8_CLASSES, PATCH_EMBEDDINGS
 from perfkernels.models.patches import fuse_patches
+from perfkernels.models.prefetching import set_prefetching
 from perfkernels.models.selection import Filter
 from perfkernels.models.swapping import check_swap_back, is_converted, swap_back
 from perfkernels.nn.int8_layer import Int8Layer, Options
@@ -98,6 +99,7 @@ def accelerate(
     with changing(model):
         _fuse(model, report, is_wanted)
         _fuse_patches(model, report, is_wanted)
+        set_prefetching(model)
         groups = {
             layer: group
             for name in report.fused

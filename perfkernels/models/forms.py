@@ -123,6 +123,19 @@ class Stack(NamedTuple):
     """Arguments for an input and a (batch, tokens) mask that is True where a token counts."""
 
 
+class TextModel(NamedTuple):
+    """A model that embeds tokens for its encoder, and passes a mask of rank 4 on to that as it is."""
+
+    encoder: str
+    """The name of that `Stack`."""
+    padding: Callable[[Any, Sequence[Any], Arguments], Tensor | None]
+    """Of a call's arguments and keywords: its (batch, tokens) mask, if SDPA's would have the same effect."""
+    width: Callable[[Any], int]
+    mask: str = "attention_mask"
+    embeddings: str = "inputs_embeds"
+    """These two are keywords of its `forward`."""
+
+
 class RmsNorm(NamedTuple):
     """One outside any block, such as a decoder's last. Its module has a `weight`."""
 

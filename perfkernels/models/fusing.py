@@ -18,7 +18,7 @@ from perfkernels._runtime.checks import FLOAT_DTYPES
 from perfkernels.models.execution import can_run, run_block
 from perfkernels.models.forms import Arguments, Description, Family, RmsNorm, Stack, projections
 from perfkernels.models.libraries import FAMILIES
-from perfkernels.models.packing import Packing, packing_of
+from perfkernels.models.packing import Packing, hides_nothing, is_prefetched, packing_of
 from perfkernels.nn.int8_layer import Int8Layer
 from perfkernels.norm.residual import rms_norm
 
@@ -44,6 +44,11 @@ def library_class(module: nn.Module) -> Any:
 
 def is_fused(module: nn.Module) -> bool:
     return _LAYOUT in vars(module)
+
+
+def runs_fused(module: nn.Module) -> bool:
+    """Unlike `is_fused`, false for one that was unpickled with another version of its library."""
+    return is_fused(module) and hasattr(type(module), "library_class")
 
 
 def fuse(module: nn.Module, fewest_values: int = 0) -> None:
@@ -124,22 +129,33 @@ def run_fused_block(block: nn.Module, family: Family, arguments: Arguments, _: _
 
 def run_packed(encoder: nn.Module, stack: Stack, arguments: Arguments, forward: _Forward) -> Any:
     """None if the encoder must keep its padding, as in a graph, whose sizes cannot depend on the mask."""
-    if torch.compiler.is_compiling() or not is_fused(encoder):
+    if torch.compiler.is_compiling():
         return None
     x, mask = stack.padding(encoder, arguments) or (None, None)
     if x is None or mask is None or x.ndim != 3 or x.dtype not in FLOAT_DTYPES or x.is_meta:
         return None
-    if _is_small(encoder, x) or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not (is_prefetched(mask) or can_pack(encoder, x, x.numel())):  # a mask is prefetched only if so
         return None
+    if packing := packing_of(mask, *x.shape[:2]):
+        return stack.run(encoder, forward, arguments, packing.pack(x)[None], packing)
+    if is_prefetched(mask) and hides_nothing(mask):  # the library would have dropped it, for a faster kernel
+        return forward(encoder, **{name: value for name, value in arguments.items() if value is not mask})
+    return None
+
+
+def can_pack(encoder: nn.Module, like: torch.Tensor, values: int) -> bool:
+    """For an input of so many values, on the device of `like`."""
+    if not gains_on(encoder, values) or (like.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
+    stack: Any = description_of(library_class(encoder))
     for block in map(compat_libraries.uncompiled, getattr(encoder, stack.blocks)):
         family = description_of(library_class(block))
         if not isinstance(family, Family) or compat_libraries.is_observed(block, allows_sharding=True):
-            return None
+            return False
         # FSDP2 derives a class, and gathers the parameters only once the block is called.
         if not _is_intact(block, family, reads_parameters="library_class" in vars(type(block))):
-            return None
-    packing = packing_of(mask, *x.shape[:2])
-    return packing and stack.run(encoder, forward, arguments, packing.pack(x)[None], packing)
+            return False
+    return True
 
 
 def run_norm(norm: Any, description: RmsNorm, arguments: Arguments, _: _Forward) -> Any:

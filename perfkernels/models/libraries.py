@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
-from perfkernels.models.forms import Description
+from perfkernels.models.forms import Description, TextModel
 from perfkernels.nn.int8_layer import Int8Layer
 from perfkernels.nn.lite_mla import LiteMLA
 from perfkernels.nn.pointwise_conv import SwitchBackConv1x1
@@ -34,3 +34,6 @@ FAMILIES: dict[tuple[str, str], Description] = {}
 
 PATCH_EMBEDDINGS: dict[tuple[str, str], str] = {}
 """Likewise, the modules that cut an image into tokens, each with the name of its convolution."""
+
+TEXT_MODELS: dict[tuple[str, str], TextModel] = {}
+"""Likewise, the models around the encoders that drop their padding."""

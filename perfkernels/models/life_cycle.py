@@ -7,6 +7,7 @@ from torch import nn
 from perfkernels._runtime import compat
 from perfkernels.models.changes import changing, check_model, int8_layers
 from perfkernels.models.fusing import is_fused, unfuse
+from perfkernels.models.prefetching import set_prefetching
 from perfkernels.models.selection import sharded_modules
 from perfkernels.models.sharing import prepare_together, rotated_groups
 from perfkernels.models.swapping import check_swap_back, is_converted, swap_back
@@ -69,6 +70,7 @@ def restore(model: nn.Module) -> None:
             vars(layer).pop("fewest_rows", None)
         for module in filter(is_fused, model.modules()):
             unfuse(module)
+        set_prefetching(model)
 
 
 def _is_offloaded(layer: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from perfkernels._runtime.launch import ceil_div
 # The number of rows is rounded up to this many leading bits, which adds under 2%. Batches then repeat a
 # few sizes, whose launches can be replayed.
 _SIZE_BITS = 7
+_HOST_COPY = "perfkernels_host_copy"
 
 
 class Packing:
@@ -17,19 +18,16 @@ class Packing:
     The rows that round the size up repeat the first tokens, as one more sequence whose results are dropped.
     """
 
-    def __init__(self, is_token: Tensor) -> None:
-        # The device idles from this copy on, and the host counts faster than it could launch that work.
-        flags = is_token.cpu().numpy()
-        places = numpy.flatnonzero(flags)
-        count = len(places)
-        unit = 1 << max(count.bit_length() - _SIZE_BITS, 0)
-        rows = ceil_div(count, unit) * unit
-        starts = numpy.searchsorted(places, numpy.arange(len(flags) + 1) * flags.shape[1])
-        offsets = numpy.append(starts, rows).astype(numpy.int32)
+    def __init__(self, is_token: Tensor, places: numpy.ndarray) -> None:
+        """`places` are those of the tokens in the flattened batch."""
+        batch, tokens = is_token.shape
+        unit = 1 << max(len(places).bit_length() - _SIZE_BITS, 0)
+        rows = ceil_div(len(places), unit) * unit
+        starts = places.searchsorted(numpy.arange(batch + 1) * tokens)
         self.is_token = is_token
-        self.offsets = torch.from_numpy(offsets).to(is_token.device, non_blocking=True)
-        self.sources = torch.from_numpy(numpy.resize(places, rows)).to(is_token.device, non_blocking=True)
-        self.places = self.sources[:count]
+        self.offsets = _upload(numpy.append(starts, rows).astype(numpy.int32), is_token.device)
+        self.sources = _upload(numpy.append(places, places[: rows - len(places)]), is_token.device)
+        self.places = self.sources[: len(places)]
 
     def pack(self, x: Tensor) -> Tensor:
         """From (batch, tokens, ...) to (rows, ...)."""
@@ -45,17 +43,55 @@ class Packing:
         return self.is_token[:, None, None, :]
 
 
+def _upload(values: numpy.ndarray, device: torch.device) -> Tensor:
+    """From pinned memory, since another copy may wait for all that is queued."""
+    tensor = torch.from_numpy(values)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def prefetched(is_token: Tensor) -> Tensor:
+    """SDPA's mask of a (batch, tokens) one. Reading it then waits for nothing that is queued after this."""
+    mask, copy = is_token[:, None, None], is_token.to("cpu", non_blocking=True)
+    arrival = torch.cuda.current_stream(is_token.device).record_event() if is_token.is_cuda else None
+    setattr(mask, _HOST_COPY, (copy, arrival))
+    return mask
+
+
+def is_prefetched(mask: Tensor) -> bool:
+    return hasattr(mask, _HOST_COPY)
+
+
+def hides_nothing(mask: Tensor) -> bool:
+    """Of a prefetched one."""
+    return bool(_host_copy(mask).all())
+
+
+def _host_copy(mask: Tensor) -> numpy.ndarray:
+    copy, arrival = getattr(mask, _HOST_COPY)
+    if arrival is not None:
+        arrival.synchronize()
+    return copy.numpy()
+
+
 def packing_of(mask: Tensor, batch: int, tokens: int) -> Packing | None:
-    """None unless the mask only hides some keys from all queries alike. It waits for the device."""
+    """None unless the mask only hides some keys from all queries alike. It waits for the device.
+
+    The host counts the tokens, since the device would idle for longer while that work was launched.
+    """
     if mask.shape not in ((batch, 1, 1, tokens), (batch, 1, tokens, tokens)) or mask.requires_grad:
         return None
-    if mask.dtype == torch.bool:
-        is_token = mask[:, 0, 0]
-        is_padding_only = (mask == mask[:, :, :1]).all()
+    is_token = mask[:, 0, 0] if mask.dtype == torch.bool else mask[:, 0, 0] == 0
+    if is_prefetched(mask):
+        places = numpy.flatnonzero(_host_copy(mask))
+    elif _is_padding_only(mask, is_token):
+        places = numpy.flatnonzero(is_token.cpu().numpy())
     else:
-        is_token, lowest = mask[:, 0, 0] == 0, torch.finfo(mask.dtype).min
-        is_padding_only = torch.where(is_token[:, None, None], mask == 0, mask <= lowest).all()
-    if not is_padding_only:
         return None
-    packing = Packing(is_token)
-    return packing if 0 < len(packing.places) < is_token.numel() else None
+    return Packing(is_token, places) if 0 < len(places) < batch * tokens else None
+
+
+def _is_padding_only(mask: Tensor, is_token: Tensor) -> bool:
+    keys = is_token[:, None, None]
+    if mask.dtype == torch.bool:
+        return mask.shape == keys.shape or bool((mask == keys).all())
+    return bool(torch.where(keys, mask == 0, mask <= torch.finfo(mask.dtype).min).all())

@@ -17,7 +17,7 @@ from torch.nn.utils import parametrize
 from perfkernels._runtime import compat_libraries
 from perfkernels.models import fusing
 from perfkernels.models.execution import can_run, width_of, width_refusal
-from perfkernels.models.forms import Family, RmsNorm, Stack
+from perfkernels.models.forms import Family, RmsNorm, Stack, TextModel
 from perfkernels.nn.int8_layer import Int8Layer
 
 # Rounding leaves about 1e-6. Mistaking one form of GELU for the other gives 1e-4.
@@ -80,10 +80,8 @@ def block_mismatch(block: nn.Module, family: Family) -> str | None:
 def stack_mismatch(encoder: nn.Module, stack: Stack) -> str | None:
     def compare() -> str | None:
         copy = _random_copy(encoder).eval()
-        setattr(copy, stack.blocks, getattr(copy, stack.blocks)[:1])
-        block, forward = getattr(copy, stack.blocks)[0], type(copy).forward
+        block, forward, is_token = _keep_first_block(copy), type(copy).forward, _example_padding()
         family: Any = fusing.description_of(type(block))
-        is_token = torch.arange(_TOKENS) < torch.tensor([[_TOKENS - 2], [_TOKENS]])
         arguments = stack.example(copy, torch.randn(2, _TOKENS, width_of(family.describe(block))), is_token)
         with torch.enable_grad():  # which keeps torch's own encoder from its nested tensors
             next(block.parameters()).requires_grad_()
@@ -98,6 +96,29 @@ def stack_mismatch(encoder: nn.Module, stack: Stack) -> str | None:
         return None if _agree(expected[is_token], actual[is_token]) else _UNKNOWN
 
     return _isolated(compare)
+
+
+def text_model_mismatch(model: nn.Module, text: TextModel) -> str | None:
+    """Whether any of its results changes when it gets SDPA's mask in place of a (batch, tokens) one."""
+
+    def compare() -> str | None:
+        copy, is_token = _random_copy(model).eval(), _example_padding()
+        _keep_first_block(getattr(copy, text.encoder))
+        inputs = {text.embeddings: torch.randn(2, _TOKENS, text.width(model))}
+        results = [copy(**inputs, **{text.mask: mask})[:] for mask in (is_token, is_token[:, None, None])]
+        return None if all(map(_agree, *results)) else _UNKNOWN
+
+    return _isolated(compare)
+
+
+def _keep_first_block(encoder: nn.Module) -> nn.Module:
+    stack: Any = fusing.description_of(type(encoder))
+    setattr(encoder, stack.blocks, blocks := getattr(encoder, stack.blocks)[:1])
+    return blocks[0]
+
+
+def _example_padding() -> Tensor:
+    return torch.arange(_TOKENS) < torch.tensor([[_TOKENS - 2], [_TOKENS]])
 
 
 def norm_mismatch(norm: nn.Module, description: RmsNorm) -> str | None:

@@ -10,46 +10,15 @@ import torch
 from torch import nn
 
 import perfkernels
-from perfkernels._runtime import backend, op, replay
-from perfkernels._runtime.recorder import record
-from perfkernels.models import acceleration, attention, execution, flow, fusing, inference, packing, patches
+from perfkernels._runtime import op
+from perfkernels.models import acceleration, attention, execution, flow, fusing, inference, patches
 from perfkernels.switchback import chain, passes
 from tests.kernels.support import COMPILE_BACKEND, DEVICE
+from tests.models.accelerated import HALF, INT8, TIGHT, accelerate, in_the_interpreter, infer, pair
 from tests.models.families import CASES, IS_TOKEN, NAMES, TOKENS, WIDTH, make, noise
 from tests.models.support import distance, int8_layers
 
-HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
-# A GPU's convolutions and linear attention round to TF32.
-TIGHT = 2e-3 if DEVICE == "cuda" else 1e-5
-INT8 = 0.05
-
-
-@pytest.fixture(autouse=True)
-def small_layers_gain(monkeypatch):
-    for limit in ("MIN_FEATURES", "MIN_FUSED_FEATURES"):
-        monkeypatch.setattr(acceleration, limit, WIDTH)
-    for limit in ("FEWEST_ROWS", "FEWEST_PRODUCTS", "FEWEST_VALUES"):
-        monkeypatch.setattr(acceleration, limit, 2)
-    monkeypatch.setattr(packing, "_SIZE_BITS", 2)
-
-
-@pytest.fixture
-def fused_calls(monkeypatch):
-    """What each fused block was called with."""
-    calls, run = [], fusing.run_block
-    monkeypatch.setattr(fusing, "run_block", lambda block, call: calls.append(call) or run(block, call))
-    return calls
-
-
-def accelerate(model, **options):
-    return perfkernels.accelerate(model, verbose=False, **options)
-
-
-def pair(name, **options):
-    plain = make(name)
-    report = accelerate(fast := copy.deepcopy(plain), **options)
-    assert (len(report.fused), report.unfused) == (2, {})
-    return plain, fast
+pytestmark = pytest.mark.usefixtures("small_layers_gain")
 
 
 def step(model, name, autocast=False):
@@ -73,11 +42,6 @@ def assert_near(actual, expected, limit):
     for name, gradient in expected[1].items():
         error = (actual[1][name].float() - gradient.float()).norm()
         assert error <= 5 * limit * max(gradient.float().norm(), typical / 4), name
-
-
-def infer(model, name):
-    with torch.no_grad():
-        return CASES[name].run(model)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -124,15 +88,6 @@ def test_a_replayed_step_of_the_kernels_is_right_and_keeps_a_retained_graph(monk
     assert max(map(distance, first, gradients(plain, plain(x)))) < INT8
 
 
-def in_the_interpreter(monkeypatch):
-    """Where there is no GPU. Returns the list of recordings, and a call is recorded the second time."""
-    monkeypatch.setattr(backend, "TRITON_ON_CPU", backend.INTERPRETER_IS_ON)
-    monkeypatch.setattr(replay, "PLAIN_CALLS", 1)
-    recordings = []
-    monkeypatch.setattr(replay, "record", lambda *call: recordings.append(record(*call)) or recordings[-1])
-    return recordings
-
-
 @pytest.mark.parametrize("int8", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "name",
@@ -168,56 +123,12 @@ def test_inference_replays_a_whole_block_and_follows_its_changes(name, int8, mon
     assert not torch.equal(results[0], results[1]) and not torch.equal(results[1], results[2])
 
 
-def test_a_block_replayed_on_packed_rows_follows_each_batchs_lengths(monkeypatch):
-    plain, fast = pair("torch", int8=False)
-    in_the_interpreter(monkeypatch)
-    monkeypatch.setattr(execution, "_run_steps", steps := mock.Mock(wraps=execution._run_steps))
-    x = noise(plain, 3, 7, WIDTH)
-    for lengths in ((4, 7, 3), (7, 1, 6), (5, 5, 5)):  # each rounds up to 16 rows
-        is_token = torch.arange(7, device=DEVICE) < torch.tensor(lengths, device=DEVICE)[:, None]
-        expected = plain(x, src_key_padding_mask=~is_token)
-        with torch.no_grad():
-            assert distance(fast(x, src_key_padding_mask=~is_token)[is_token], expected[is_token]) <= TIGHT
-    assert steps.call_count == 2  # of six blocks
-
-
 @pytest.mark.parametrize("name", ["roberta", "dinov2"])
 def test_dropout_draws_the_librarys_numbers(name):
     plain, fast = pair(name, int8=False)
     expected = step(plain.train(), name)
     assert_near(step(fast.train(), name), expected, TIGHT)
     assert distance(step(plain.eval(), name)[0], expected[0]) > 0.05
-
-
-def test_an_encoder_runs_only_real_tokens_and_gives_zeros_elsewhere(fused_calls):
-    plain, fast = pair("bert", int8=False)
-    inputs = {"input_ids": TOKENS, "attention_mask": IS_TOKEN.long(), "output_hidden_states": True}
-    fused_calls.clear()
-    actual, expected = fast(**inputs), plain(**inputs)
-    assert [call.x.shape for call in fused_calls] == [(1, 16, WIDTH)] * 2  # 14 of 21, rounded up
-    for ours, theirs in zip(actual.hidden_states, expected.hidden_states, strict=True):
-        assert distance(ours, theirs * IS_TOKEN[..., None]) <= TIGHT
-    assert actual[0] is actual.last_hidden_state and not actual[0][~IS_TOKEN].any()
-
-    for module in fast.train().modules():  # only the attention's dropout is left, and it is tiny
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-    fast.encoder.layer[0].attention.self.dropout.p = 1e-9
-    assert distance(fast(**inputs)[0], actual[0]) <= TIGHT and isinstance(
-        fused_calls[-1].mask, packing.Packing
-    )
-
-
-def test_a_mask_that_is_more_than_padding_or_a_hook_on_a_block_keeps_the_padding():
-    plain, fast = pair("bert", int8=False)
-    mask = (IS_TOKEN[:, None, None] & torch.ones(7, 7, device=DEVICE).bool().tril()) | torch.eye(
-        7, device=DEVICE
-    ).bool()
-    assert distance(fast(TOKENS, mask)[0], plain(TOKENS, mask)[0]) <= TIGHT
-    shapes = []
-    fast.encoder.layer[1].register_forward_hook(lambda _, __, y: shapes.append(y.shape))
-    assert distance(fast(TOKENS, IS_TOKEN)[0], plain(TOKENS, IS_TOKEN)[0]) <= TIGHT
-    assert shapes == [(3, 7, WIDTH)]
 
 
 def test_a_block_with_an_inner_hook_a_new_module_or_another_attention_runs_itself(fused_calls):
@@ -497,20 +408,6 @@ def test_copies_pickles_and_restore(fused_calls):
         (type(m), vars(m).keys()) for m in plain.modules()
     ]
     assert torch.equal(infer(fast, "sana"), infer(plain, "sana"))
-
-
-@pytest.mark.gpu
-def test_a_cuda_graph_captures_a_padded_batch():
-    _, fast = pair("torch")
-    x, padding, graph = noise(fast, 3, 7, WIDTH), ~IS_TOKEN, torch.cuda.CUDAGraph()
-    with torch.no_grad():
-        expected = fast(x, src_key_padding_mask=padding)
-        with mock.patch.object(fusing, "packing_of", return_value=None):  # compiles the padded path
-            fast(x, src_key_padding_mask=padding)
-        with torch.cuda.graph(graph):
-            actual = fast(x, src_key_padding_mask=padding)
-    graph.replay()
-    assert distance(actual[IS_TOKEN], expected[IS_TOKEN]) < INT8
 
 
 @pytest.fixture
