@@ -34,16 +34,29 @@ def tables_of(results_dir: Path) -> dict[str, str]:
         ("attention", (attention,)),
         ("launches", (launches,)),
     ):
-        paths = list(results_dir.glob(f"*/*-{name}.jsonl"))
-        if len(paths) != 1:
-            raise PerftrackError(
-                f"results/ has {len(paths)} files HASH-{name}.jsonl, and the tables need one."
-            )
-        records = [json.loads(line) for line in paths[0].read_text(encoding="utf-8").splitlines()]
+        files = {path: _records(path) for path in sorted(results_dir.glob(f"*/*-{name}.jsonl"))}
+        if len({path.parent for path in files}) != 1:
+            raise PerftrackError(f"The tables need files HASH-{name}.jsonl in one folder of results/.")
+        records = [record for own in files.values() for record in own]
         blocks |= {writer.__name__: writer(records) for writer in writers}
-        card, commit = paths[0].parent.name.replace("-", " "), paths[0].name[:8]
-        blocks[f"{name}_source"] = f"Measured on an {card} at {commit}."
+        blocks[f"{name}_source"] = _source(files)
     return blocks
+
+
+def _records(path: Path) -> list[Record]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def _source(files: Mapping[Path, Sequence[Record]]) -> str:
+    first = next(iter(files))
+    card = first.parent.name.replace("-", " ")
+    if len(files) == 1:
+        return f"Measured on an {card} at {first.name[:8]}."
+    names = {path: sorted({record.get("benchmark", "") for record in own}) for path, own in files.items()}
+    if sum(map(len, names.values())) > len(set().union(*names.values())):
+        raise PerftrackError(f"{first.name} and the other files of its name must not share a benchmark.")
+    commits = (f"{', '.join(own)} at {path.name[:8]}" for path, own in names.items())
+    return f"Measured on an {card}: {'; '.join(commits)}."
 
 
 def model_headlines(records: Sequence[Record]) -> str:
