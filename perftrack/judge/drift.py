@@ -15,7 +15,7 @@ from perftrack.judge.steps import Level, Step
 from perftrack.store.benchmarks import SeriesKey
 from perftrack.store.columns import Floats, Integers
 
-_WINDOW, _NOISE_WINDOW = 9, 30
+_WINDOW, _NOISE_PAIRS = 9, 29
 _MIN_SERIES, _MIN_AGREEMENT = 5, 0.8
 # If every series moves by more than this, a commit is the likelier cause, so it is not counted as drift.
 _MAX_COMMON_SHIFT = math.log(1.25)
@@ -97,16 +97,22 @@ def timing_rows(series: Sequence[SeriesKey]) -> dict[bool, Integers]:
 
 
 def machine_noise(track: Track, rows: Integers) -> float:
-    """The standard deviation of these timings, from their scatter between commits with the same kernels."""
-    deviations = []
-    for before, after in itertools.pairwise(range(len(track.commits))[-_NOISE_WINDOW:]):
-        old, new = track.value[rows, before], track.value[rows, after]
-        known = (track.launches[rows, before] == track.launches[rows, after]) & (old > 0) & (new > 0)
-        if known.sum() >= _MIN_SERIES:
-            shifts = np.log(new[known] / old[known])
-            deviations += np.abs(shifts - np.median(shifts)).tolist()
+    """The standard deviation of these timings, from their scatter between commits with the same kernels.
+
+    It takes the latest pairs that show any, so runs of a few other series do not change it.
+    """
+    pairs = (_deviations(track, rows, after) for after in range(len(track.commits) - 1, 0, -1))
+    deviations = list(itertools.chain(*itertools.islice(filter(None, pairs), _NOISE_PAIRS)))
     # A high quantile, since a noisy host has heavy tails. The divisor is its value for unit noise.
     return float(np.quantile(deviations, 0.8)) / 1.81 if deviations else 0.0
+
+
+def _deviations(track: Track, rows: Integers, after: int) -> list[float]:
+    """Of each move since the commit before, from their median. None count if there are too few."""
+    old, new = track.value[rows, after - 1], track.value[rows, after]
+    known = (track.launches[rows, after - 1] == track.launches[rows, after]) & (old > 0) & (new > 0)
+    shifts = np.log(new[known] / old[known])
+    return np.abs(shifts - np.median(shifts)).tolist() if len(shifts) >= _MIN_SERIES else []
 
 
 def _sample(level: Level) -> Integers:

@@ -105,9 +105,13 @@ def test_the_card_with_the_newest_commit_comes_first(tmp_path):
     assert re.findall(r"^## (.*)", (project.html / "summary.md").read_text(), re.MULTILINE) == ["B", "C", "A"]
 
 
-def test_three_commits_on_a_noisy_machine_show_only_the_real_step(tmp_path):
+@pytest.mark.parametrize("runs_of_another_series", [0, 35])
+def test_three_commits_on_a_noisy_machine_show_only_the_real_step(tmp_path, runs_of_another_series):
     shapes, generator = [f"size={size}" for size in range(30)], np.random.default_rng(0)
-    project = MadeUp(tmp_path, ["Commit"] * 3, {"suite.Add.time_step": shapes})
+    commits = ["Commit"] * (3 + runs_of_another_series)
+    project = MadeUp(tmp_path, commits, {"suite.Add.time_step": shapes, "suite.Other.time_step": []})
+    for n in range(3, len(commits)):
+        project.record(n, {("suite.Other.time_step", ""): Measured(1.0)})
     for n in range(3):
         values = np.exp(generator.normal(0, 0.12, len(shapes)))
         values[7] *= 5 if n == 2 else 1
