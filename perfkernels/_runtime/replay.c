@@ -3,7 +3,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-enum { MOST_ARGUMENTS = 64 };
+enum { MOST_ARGUMENTS = 128 };  // the backward of a whole block takes 76
 enum { KEY, MATCHER, PLAN };  // the fields of an entry
 enum { KIND, SLOT, ACTION };  // those of a step
 enum { ALLOCATE, LAUNCH, CALL, FREE };

@@ -6,24 +6,31 @@ import torch
 from torch import Tensor, nn
 
 from perfkernels._runtime import compat
+from perfkernels._runtime.backend import launches_directly
 from perfkernels._runtime.launch import ceil_div
 from perfkernels._runtime.recorder import as_one_step
 from perfkernels._runtime.target import HOPPER, target_of
 from perfkernels.linear_attention.ops import relu_linear_attention
 from perfkernels.linear_attention.reference import clip
 from perfkernels.models.flow import Flow
-from perfkernels.models.forms import Attention, Branch, Call
+from perfkernels.models.forms import Attention, Branch, Call, outputs_of
 from perfkernels.models.packing import Packing
-from perfkernels.ragged_attention.ops import WIDEST_HEAD, attend, attend_packed
+from perfkernels.ragged_attention.ops import (
+    WIDEST_HEAD,
+    attend,
+    attend_packed,
+    packed_backward,
+    packed_forward,
+)
 from perfkernels.rotary.ops import rotary
+from perfkernels.switchback.passes import Mixing
 
 
 def run_attention(flow: Flow, branch: Branch, attention: Attention, call: Call) -> None:
     offsets = _ragged_offsets(flow, branch, attention, call)
     if offsets is not None and _takes_projection(attention, call):
         flow.project(attention.inputs)
-        rows, heads = flow.take().shape[0], flow.take().shape[1] // (3 * attention.head_dim)
-        flow.value = attend_packed(flow.take(), heads, offsets, None, rows, call.causal, deterministic=False)
+        _attend_to_projection(flow, attention, offsets, call.causal)
     else:
         flow.value = _attend(_heads(flow, branch, attention, call), offsets, branch, attention, call)
     flow.project([attention.output])
@@ -74,6 +81,16 @@ def _takes_projection(attention: Attention, call: Call) -> bool:
     """Whether q, k and v are used as their matmul leaves them. Only decoders have fewer key heads."""
     is_plain = attention.norms == (None, None) and attention.scale in (None, attention.head_dim**-0.5)
     return is_plain and call.angles is None and call.remember is None
+
+
+def _attend_to_projection(flow: Flow, attention: Attention, offsets: Tensor, causal: bool) -> None:
+    """Within the chain where it can, so that a whole block is one step of autograd, and one replay."""
+    heads = sum(map(outputs_of, attention.inputs)) // (3 * attention.head_dim)
+    if launches_directly(flow.stream):
+        flow.mix(Mixing(packed_forward, packed_backward, (heads, causal)), offsets)
+    else:
+        qkv = flow.take()
+        flow.value = attend_packed(qkv, heads, offsets, None, qkv.shape[0], causal, deterministic=False)
 
 
 def _heads(flow: Flow, branch: Branch, attention: Attention, call: Call) -> list[Tensor]:

@@ -8,7 +8,7 @@ from perfkernels._runtime.checks import FLOAT_DTYPES
 from perfkernels.activation.gated import gated_convolution
 from perfkernels.models.attention import run_attention
 from perfkernels.models.flow import Flow
-from perfkernels.models.forms import Attention, Block, Call, Linear, Mlp
+from perfkernels.models.forms import Attention, Block, Call, Linear, Mlp, outputs_of
 from perfkernels.models.inference import replayed_block
 from perfkernels.nn.int8_layer import Int8Layer
 from perfkernels.norm.residual import WIDEST_ROW
@@ -43,8 +43,7 @@ def _fits(x: Tensor | None, layer: Linear) -> bool:
 
 
 def width_of(block: Block) -> int:
-    output = block.branches[0].body.output
-    return output.out_features if isinstance(output, nn.Linear) else output.weight.shape[0]
+    return outputs_of(block.branches[0].body.output)
 
 
 def run_block(block: Block, call: Call) -> Tensor:

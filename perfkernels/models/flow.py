@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from perfkernels._runtime import compat_libraries
 from perfkernels._runtime.autocast import autocast_dtype
-from perfkernels.models.forms import Linear, Step, eps_of
+from perfkernels.models.forms import Linear, Step, eps_of, outputs_of
 from perfkernels.nn.int8_layer import Int8Layer
 from perfkernels.switchback.chain import TENSORS, VECTORS, Chain, Stage, run_chain
-from perfkernels.switchback.passes import Activation, Join
+from perfkernels.switchback.passes import Activation, Join, Mixing
 from perfkernels.switchback.projection import Projection, joined
 
 
@@ -57,6 +57,9 @@ class Flow:
     def activate(self, kind: str, gated: bool) -> None:
         self._start_stage(Activation(kind, gated), None, None, None)
 
+    def mix(self, step: Mixing, vector: Tensor) -> None:
+        self._start_stage(step, vector, None, None)
+
     def project(self, layers: Sequence[Linear]) -> None:
         """Their results lie side by side."""
         if not self._extend_chain(layers):
@@ -90,7 +93,7 @@ class Flow:
         self.tensors = [*self.tensors[: VECTORS - TENSORS], *projection]
         return True
 
-    def _start_stage(self, step: Join | Activation | None, *vectors: Tensor | None) -> None:
+    def _start_stage(self, step: Join | Activation | Mixing | None, *vectors: Tensor | None) -> None:
         if self.stages and (step is None or not self.stages[-1].projects):
             self.take()
         self.stages.append(Stage(step))
@@ -112,10 +115,7 @@ class Flow:
 
 
 def _widths(layers: Sequence[Linear], count: int) -> tuple[int, ...]:
-    outputs = [
-        layer.out_features if isinstance(layer, Int8Layer) else layer.weight.shape[0] for layer in layers
-    ]
-    return tuple([width * len(layers) // count for width in outputs] * (count // len(layers)))
+    return tuple([outputs_of(layer) * len(layers) // count for layer in layers] * (count // len(layers)))
 
 
 def _int8_projection(layers: Sequence[Linear], rows: int) -> Projection | None:

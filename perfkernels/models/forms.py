@@ -175,6 +175,10 @@ def activation_of(function: Step) -> str | Step:
     )
 
 
+def outputs_of(layer: Linear) -> int:
+    return getattr(layer, "out_features", None) or layer.weight.shape[0]
+
+
 def eps_of(norm: Any) -> float:
     return norm.variance_epsilon if "variance_epsilon" in vars(norm) else norm.eps
 

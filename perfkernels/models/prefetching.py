@@ -39,7 +39,7 @@ def prefetch_mask(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[
         return None
     if compat_libraries.is_observed(encoder) or compat_libraries.is_compiled_in_place(encoder):
         return None
-    if compat_libraries.is_observed(model, allows_sharding=True, allows=prefetch_mask):
+    if compat_libraries.is_observed(model, allows=prefetch_mask):
         return None
     if not fusing.can_pack(encoder, mask, mask.numel() * text.width(model)):
         return None

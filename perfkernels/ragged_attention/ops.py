@@ -12,6 +12,7 @@ from perfkernels._runtime.autocast import autocast_dtype
 from perfkernels._runtime.backend import is_traced, launches_directly
 from perfkernels._runtime.checks import check_rank, check_tensor
 from perfkernels._runtime.compat import is_exporting
+from perfkernels._runtime.fallback import retrying
 from perfkernels._runtime.op import Gradient, Op, define_op
 from perfkernels._runtime.target import target_of
 from perfkernels.ragged_attention import _launch, reference
@@ -136,6 +137,21 @@ def attend_packed(
         settings = causal, q.shape[2] ** -0.5, window, deterministic
         return attend(q, k, v, offsets, None, key_mask, max_len, None, *settings).flatten(1)
     return _packed_attention(qkv, offsets, key_mask, heads, causal, _window(window), deterministic)
+
+
+@retrying
+def packed_forward(
+    qkv: Tensor, offsets: Tensor, heads: int, causal: bool, training: bool
+) -> tuple[Tensor, Tensor | None]:
+    """`attend_packed` for a caller with its own autograd, where kernels launch directly. Also the lse."""
+    return _packed_forward(qkv, offsets, None, heads, causal, 0, False, training)
+
+
+def packed_backward(
+    qkv: Tensor, offsets: Tensor, y: Tensor, lse: Tensor, dy: Tensor, heads: int, causal: bool
+) -> Tensor:
+    """As with `deterministic=False`."""
+    return _packed_attention_backward(qkv, offsets, None, y, lse, dy, heads, causal, 0, False)
 
 
 def is_level_with_sdpa(q: Tensor) -> bool:

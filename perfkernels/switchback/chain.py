@@ -13,7 +13,7 @@ from perfkernels._runtime.backend import is_traced
 from perfkernels._runtime.replay import replayed
 from perfkernels.switchback import passes, projection, steps
 from perfkernels.switchback.ops import matmul_dequantize
-from perfkernels.switchback.passes import Activation, Join, Tensors, Wanted
+from perfkernels.switchback.passes import Activation, Join, Mixing, Tensors, Wanted
 from perfkernels.switchback.projection import Projection
 from perfkernels.switchback.steps import Rows
 
@@ -30,7 +30,7 @@ _MOST_REPLAYED_VALUES = 3 * 2**23
 class Stage(NamedTuple):
     """A pass and then a projection. The first stage may lack the pass, and the last the projection."""
 
-    step: Join | Activation | None
+    step: Join | Activation | Mixing | None
     projects: bool = False
     int8_weight_gradient: bool = False
 
@@ -98,6 +98,8 @@ def _forward(
         elif isinstance(step, Activation):
             # Its backward writes the floats, which so take no memory until then.
             rows, for_pass = passes.activate(step, value, wanted.smoothing), (value, None, None)
+        elif isinstance(step, Mixing):
+            rows, for_pass = passes.mix(step, value, vectors[0], wanted.smoothing, needs is not None)
         else:
             rows = Rows(*steps.cast_and_quantize(value, wanted.floats or value.dtype, wanted.smoothing))
         value = rows.floats
@@ -154,6 +156,8 @@ def _backward(course: _Course, douts: Sequence[Tensor], saved: list[Any]) -> tup
         (step, projects, int8), needs = stages[index], course.needs[1 + index * TENSORS :]
         x, for_pass, own = Rows(*_pop(saved, 3)), tuple(_pop(saved, 3)), _pop(saved, TENSORS)
         layer, trains = Projection(*own[VECTORS:]), projects and any(needs[_WEIGHTS])
+        if isinstance(step, Mixing) and x.codes is None:  # saved once, as a replay needs
+            x = Rows(for_pass[1])
         recomputes = trains and x.floats is None and x.codes is None
         dvectors: Tensors = (None,) * VECTORS
         dweights: Tensors = ()
@@ -188,6 +192,9 @@ def _backward(course: _Course, douts: Sequence[Tensor], saved: list[Any]) -> tup
                 dweights = projection.weight_gradients(dy, dy_parts, Rows(y), layer, int8, dtype)
             dy = dhidden
             del dhidden, y
+        elif isinstance(step, Mixing):
+            dy = Rows()
+            dy, dbias = passes.mix_backward(step, dvalue, own[0], for_pass, wanted)
         else:
             dy = Rows(dvalue)
         dy_parts = [dy.floats] if wanted.floats else []

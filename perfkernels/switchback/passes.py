@@ -4,7 +4,8 @@ A block has a stream, to which its branches are added. Each pass writes the code
 and its backward writes those for the matmul before it.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from perfkernels._runtime.backend import launches_directly
 from perfkernels.activation import gated
 from perfkernels.norm import residual
 from perfkernels.norm.reference_residual import BIAS, GAIN, GATE, SHIFT
+from perfkernels.quantize import ops as quantize
 from perfkernels.switchback.steps import Rows
 
 Tensors = tuple[Tensor | None, ...]
@@ -41,6 +43,16 @@ class Join(NamedTuple):
 class Activation(NamedTuple):
     kind: str
     gated: bool
+
+
+class Mixing(NamedTuple):
+    """A step across rows, as attention is. Its one vector says which rows belong together."""
+
+    forward: Callable[..., tuple[Tensor, Tensor | None]]
+    """Of x, the vector, the settings and whether it trains: y, and statistics for the backward."""
+    backward: Callable[..., Tensor]
+    """Of x, the vector, y, those statistics, dy and the settings."""
+    settings: tuple[Any, ...]
 
 
 class Wanted(NamedTuple):
@@ -143,3 +155,23 @@ def activate_backward(
     else:
         y, dx, codes, state, sums = gated.activate_backward(dy, hidden, *settings)
     return Rows(dx, codes, state), sums, y
+
+
+def mix(
+    step: Mixing, x: Tensor, vector: Tensor, smoothing: Tensor | None, training: bool
+) -> tuple[Rows, Tensors]:
+    """The result, and what the backward needs, which includes its floats."""
+    y, statistics = step.forward(x, vector, *step.settings, training)
+    result = Rows(y) if smoothing is None else Rows(None, *quantize.quantize_rows(y, False, smoothing)[:2])
+    return result, (x, y, statistics)
+
+
+def mix_backward(
+    step: Mixing, dy: Tensor, vector: Tensor, saved: Tensors, wanted: Wanted
+) -> tuple[Rows, Tensor | None]:
+    """The gradient, and its column sums."""
+    dx = step.backward(saved[0], vector, *saved[1:], dy, *step.settings)
+    if wanted.smoothing is None:
+        return Rows(dx), None
+    codes, state, sums = quantize.quantize_rows(dx, wanted.sums, wanted.smoothing)
+    return Rows(dx, codes, state), sums

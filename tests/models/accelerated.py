@@ -8,7 +8,7 @@ import perfkernels
 from perfkernels._runtime import backend, replay
 from perfkernels._runtime.recorder import record
 from tests.kernels.support import DEVICE
-from tests.models.families import CASES, make
+from tests.models.families import CASES, make, noise
 
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 # A GPU's convolutions and linear attention round to TF32.
@@ -30,6 +30,16 @@ def pair(name, **options):
 def infer(model, name):
     with torch.no_grad():
         return CASES[name].run(model)
+
+
+def step(model, name, autocast=False):
+    """The output, and the gradient of each parameter that has one."""
+    torch.manual_seed(1)
+    model.zero_grad()
+    with torch.autocast(DEVICE, HALF, autocast):
+        y = CASES[name].run(model)
+    y.backward(noise(model, *y.shape).to(y.dtype))
+    return y.detach(), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
 def in_the_interpreter(monkeypatch):

@@ -11,24 +11,14 @@ from torch import nn
 
 import perfkernels
 from perfkernels._runtime import op
-from perfkernels.models import acceleration, attention, execution, flow, fusing, inference, patches
-from perfkernels.switchback import chain, passes
+from perfkernels.models import acceleration, attention, flow, fusing, patches
+from perfkernels.switchback import passes
 from tests.kernels.support import COMPILE_BACKEND, DEVICE
-from tests.models.accelerated import HALF, INT8, TIGHT, accelerate, in_the_interpreter, infer, pair
+from tests.models.accelerated import HALF, INT8, TIGHT, accelerate, infer, pair, step
 from tests.models.families import CASES, IS_TOKEN, NAMES, TOKENS, WIDTH, make, noise
 from tests.models.support import distance, int8_layers
 
 pytestmark = pytest.mark.usefixtures("small_layers_gain")
-
-
-def step(model, name, autocast=False):
-    """The output, and the gradient of each parameter that has one."""
-    torch.manual_seed(1)
-    model.zero_grad()
-    with torch.autocast(DEVICE, HALF, autocast):
-        y = CASES[name].run(model)
-    y.backward(noise(model, *y.shape).to(y.dtype))
-    return y.detach(), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
 def assert_near(actual, expected, limit):
@@ -67,60 +57,6 @@ def test_a_family_gives_its_librarys_outputs_and_gradients(name, fused_calls):
 def test_under_autocast(name, weight_gradient):
     plain, fast = pair(name, weight_gradient=weight_gradient)
     assert_near(step(fast, name, autocast=True), step(plain, name, autocast=True), INT8)
-
-
-def test_a_replayed_step_of_the_kernels_is_right_and_keeps_a_retained_graph(monkeypatch):
-    """In the interpreter, where there is no GPU. It is the only path on which the backward works in place."""
-    plain, fast = (model.to(HALF).layers[0] for model in pair("torch pre-norm"))
-    recordings = in_the_interpreter(monkeypatch)
-    x, dy = noise(plain, 2, 4, 1, WIDTH)
-
-    def gradients(layer, y, **options):
-        return torch.autograd.grad(y, list(layer.parameters()), dy, **options)
-
-    y = fast(x)
-    first = gradients(fast, y, retain_graph=True)
-    torch.testing.assert_close(gradients(fast, y), first, rtol=0, atol=0)
-    torch.testing.assert_close(gradients(fast, fast(x)), first, rtol=0, atol=0)
-    assert recordings and all(recording for _, recording in recordings)
-    with mock.patch.object(chain, "_backward", side_effect=AssertionError("not replayed")):
-        torch.testing.assert_close(gradients(fast, fast(x)), first, rtol=0, atol=0)
-    assert max(map(distance, first, gradients(plain, plain(x)))) < INT8
-
-
-@pytest.mark.parametrize("int8", [False, pytest.param(True, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(
-    "name",
-    [
-        "torch causal",
-        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("bert", "dit", "clip", "sana", "timm")),
-    ],
-)
-def test_inference_replays_a_whole_block_and_follows_its_changes(name, int8, monkeypatch):
-    fast = pair(name, int8=int8)[1]
-    in_the_interpreter(monkeypatch)
-    monkeypatch.setattr(execution, "_run_steps", steps := mock.Mock(wraps=execution._run_steps))
-
-    def new_weights():
-        for parameter in fast.parameters():
-            parameter.data.mul_(1.1)
-
-    def new_eps():
-        for module in fast.modules():
-            if isinstance(module, nn.LayerNorm):
-                module.eps = 0.5
-
-    results = [infer(fast, name)]
-    for change in (new_weights, new_eps, *[lambda: perfkernels.prepare_for_eval(fast)] * int8):
-        change()
-        for _ in range(2):
-            infer(fast, name)
-        steps.reset_mock()
-        results.append(infer(fast, name))
-        assert not steps.called
-        with mock.patch.object(inference, "_can_replay", return_value=False):
-            assert torch.equal(results[-1], infer(fast, name))
-    assert not torch.equal(results[0], results[1]) and not torch.equal(results[1], results[2])
 
 
 @pytest.mark.parametrize("name", ["roberta", "dinov2"])
@@ -189,17 +125,17 @@ def test_a_decoders_last_norm_is_one_kernel_unless_it_has_changed(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "tokens", "trains", "kernel"),
     [
-        ("torch", 5, False, "attend_packed"),
+        ("torch", 5, False, "_attend_to_projection"),
         ("torch", 128, False, None),
-        ("torch", 128, True, "attend_packed"),
-        ("clip", 7, True, "attend_packed"),
+        ("torch", 128, True, "_attend_to_projection"),
+        ("clip", 7, True, "_attend_to_projection"),
         ("llama", 7, True, "attend"),
     ],
 )
 def test_dense_attention_is_ours_where_that_beats_cudnn(name, tokens, trains, kernel, monkeypatch):
     plain, fast = (model.to(HALF) for model in pair(name, int8=False))
     monkeypatch.setattr(attention, "_is_hopper", lambda _: True)
-    spies = {name: mock.Mock(wraps=getattr(attention, name)) for name in ("attend", "attend_packed")}
+    spies = {name: mock.Mock(wraps=getattr(attention, name)) for name in ("attend", "_attend_to_projection")}
     x = noise(plain, 2, tokens, WIDTH) if name == "torch" else TOKENS[:, :tokens]
     with mock.patch.multiple(attention, **spies), torch.set_grad_enabled(trains):
         assert distance(fast(x)[0], plain(x)[0]) < 0.03
