@@ -74,7 +74,7 @@ def test_inference_replays_a_whole_block_and_follows_its_changes(name, int8, mon
 def one_block(name, monkeypatch, **options):
     model = pair(name, **options)[1].eval()
     for module in model.modules():
-        if isinstance(module, nn.ModuleList) and fusing.is_fused(module[0]):
+        if isinstance(module, nn.ModuleList | nn.Sequential) and fusing.is_fused(module[0]):
             del module[1:]
     monkeypatch.setattr(attention, "_is_hopper", lambda _: True)
     return model
