@@ -1,2 +1,2 @@
 <?xml version='1.0' encoding='utf-8'?>
-<feed xmlns="http://www.w3.org/2005/Atom"><id>tag:perfkernels.asv,1970-01-01:/c610ae12504d090c050f8662e0c801ebacd499be72bf09fff404de161f6b8604</id><author><name>perftrack</name></author><title xml:lang="en">perfkernels performance regressions</title><updated>2027-01-02T04:56:21Z</updated></feed>
+<feed xmlns="http://www.w3.org/2005/Atom"><id>tag:perfkernels.asv,1970-01-01:/c610ae12504d090c050f8662e0c801ebacd499be72bf09fff404de161f6b8604</id><author><name>perftrack</name></author><title xml:lang="en">perfkernels performance regressions</title><updated>2027-01-02T05:56:14Z</updated></feed>

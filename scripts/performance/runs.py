@@ -29,7 +29,8 @@ _OURS = ("ours", "ours_compiled")
 def tables_of(results_dir: Path) -> dict[str, str]:
     blocks: dict[str, str] = {}
     for name, writers in (
-        ("models", (model_headlines, model_speeds, model_costs, other_models)),
+        ("models", (model_headlines, model_speeds, model_costs)),
+        ("sizes", (other_models,)),
         ("recipes", (recipes,)),
         ("attention", (attention,)),
         ("launches", (launches,)),
